@@ -5,14 +5,24 @@ Each context manager undoes its fault, and returns once the cluster is healthy a
 
 from __future__ import annotations
 
+import os
+import shlex
 import socket
 import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 NODES = ("node01", "node02", "node03", "node07")
+ANNEX_NODE = "annex01"
+REST_URL = "http://controller:6820"
+COMPUTE_ONLY_INTERFACE = "ib0"  # Joins the compute nodes; login and hub cannot reach it.
+NO_ADDRESS_INTERFACE = "ib1"  # On login, with no IPv4 address.
+SITE_POLICIES = ("no_interactive", "no_mem", "no_exclusive")
 
 _SHARED = Path("/var/lib/rig")
 _HOST_KEY = "/etc/ssh/ssh_host_ed25519_key"
@@ -44,6 +54,55 @@ def processes_of_user(node: str) -> list[str]:
     return [args for user, state, args in rows if user == "user" and not state.startswith("Z")]
 
 
+def run_on(
+    host: str,
+    argv: Sequence[str | Path],
+    *,
+    cwd: str | Path = "/src",
+    env: Mapping[str, str] | None = None,
+    **popen_options: Any,
+) -> subprocess.Popen[Any]:
+    """Start ``argv`` on ``host`` as ``user``, with this Python first on its PATH.
+
+    ``env`` is added to a fresh ssh session's environment. Signals sent through the result
+    reach the remote process; if one ends it, the return code is ssh's 255.
+    """
+    variables = {"PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"}
+    variables.update(env or {})
+    command = ["env", f"--chdir={cwd}", *(f"{name}={value}" for name, value in variables.items())]
+    return _RemoteProcess(host, [*command, *map(os.fspath, argv)], **popen_options)
+
+
+class _RemoteProcess(subprocess.Popen[Any]):
+    def __init__(self, host: str, argv: list[str], **popen_options: Any) -> None:
+        self._host = host
+        self._pid_file = f"/tmp/.run-on-{uuid.uuid4().hex}"
+        script = f"echo $$ >{self._pid_file} && exec {shlex.join(argv)}"
+        popen_options.setdefault("stdin", subprocess.DEVNULL)
+        super().__init__(["ssh", "-oBatchMode=yes", host, script], **popen_options)
+
+    def send_signal(self, sig: int) -> None:
+        def started_or_over() -> bool:
+            return self.poll() is not None or bool(self._remote_pid())
+
+        _wait_until(started_or_over, f"nothing started on {self._host}")
+        if self.returncode is None:
+            as_root(self._host, f"kill -{int(sig)} {self._remote_pid()} || true")
+
+    def _remote_pid(self) -> str:
+        return as_root(self._host, f"cat {self._pid_file} || true").strip()
+
+
+@contextmanager
+def site_policy(name: str) -> Iterator[None]:
+    """The main cluster's submission filter enforces one of ``SITE_POLICIES``."""
+    if name not in SITE_POLICIES:
+        raise ValueError(f"{name!r} is not one of {SITE_POLICIES}")
+    file = f"/etc/slurm/policies/{name}"
+    with _changed("controller", f"touch {file}", undo=f"rm {file}"):
+        yield
+
+
 @contextmanager
 def link_down(node: str) -> Iterator[None]:
     """The node is cut off: packets vanish, and its processes carry on."""
@@ -53,9 +112,9 @@ def link_down(node: str) -> Iterator[None]:
 
 @contextmanager
 def power_off(node: str) -> Iterator[None]:
-    """The node dies without a word to anyone, and boots again afterwards."""
-    with _recovering(node), ExitStack() as boot, _unplugged(node):
-        boot.callback(as_root, node, "rig-start sshd slurmd")
+    """The node dies without a word to anyone, and boots afterwards with its jobs lost."""
+    with _recovering(node), ExitStack() as afterwards, _unplugged(node):
+        afterwards.callback(_boot, node)
         as_root(node, "rig-crash")
         yield
 
@@ -129,6 +188,12 @@ def _recovering(*nodes: str) -> Iterator[None]:
         yield
     finally:
         _wait_until(lambda: all(map(_is_usable, nodes)), f"{', '.join(nodes)} did not recover")
+
+
+def _boot(node: str) -> None:
+    # Slurm would take minutes to miss the jobs of a node that it never saw go down.
+    as_root("controller", f"scontrol update NodeName={node} State=DOWN Reason='power cut'")
+    as_root(node, "rig-start sshd slurmd")
 
 
 def _is_usable(node: str) -> bool:

@@ -12,14 +12,14 @@ chmod +x /usr/sbin/policy-rc.d
 printf '%s\n' force-unsafe-io 'path-exclude=/usr/share/doc/*' 'path-exclude=/usr/share/locale/*' \
     >/etc/dpkg/dpkg.cfg.d/small-and-fast
 
-apt-get update -qq
+apt-get update -qq -o "Acquire::Check-Valid-Until=$CHECK_VALID_UNTIL"
 # Older suites have the JWT plugin elsewhere, or not at all.
 optional=$(apt-cache search --names-only '^(slurmrestd|slurm-wlm-(jwt|mysql)-plugin)$' | cut -d' ' -f1)
 # shellcheck disable=SC2086
 apt-get install -qq --no-install-recommends \
     slurmctld slurmd slurmdbd slurm-client libpam-slurm-adopt munge $optional \
     mariadb-server openssh-server openssh-client environment-modules \
-    fuse3 iproute2 procps socat curl tzdata netbase >/dev/null
+    fuse3 fuse2fs iproute2 procps socat curl tzdata netbase >/dev/null
 
 apt-get clean
 # Keys are made for each cluster, and the database when the controller starts.

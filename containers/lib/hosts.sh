@@ -1,6 +1,6 @@
-# The containers of one cluster, with their network and volumes.
+# The containers of one cluster, with their networks and volumes.
 
-hosts=(controller login node01 node02 node03 node07)
+hosts=(controller login node01 node02 node03 node07 annex01 hub)
 rig_label=slurmpool.rig=$rig
 
 # Changes whenever running containers no longer match this checkout.
@@ -16,23 +16,22 @@ ensure_hosts() {
     fi
     remove_hosts
     start_hosts "$version"
-    wait_until_ready 180 && return
+    wait_until_ready 120 && return
     show_logs
     die "$rig did not come up"
 }
 
 start_hosts() {
-    local host starts=() start
+    local host network
     say "starting $rig ($suite)"
     mkdir -p "$checkout/build/out"
-    docker network create --internal --label "$rig_label" "$rig" >/dev/null
+    for network in "$rig" "$rig-fabric"; do
+        docker network inspect "$network" >/dev/null 2>&1 ||
+            docker network create --internal --label "$rig_label" "$network" >/dev/null
+    done
     docker volume create --label "$rig_label" "$rig-home" >/dev/null
     docker volume create --label "$rig_label" "$rig-shared" >/dev/null
-    for host in "${hosts[@]}"; do
-        start_host "$host" "$1" &
-        starts+=($!)
-    done
-    for start in "${starts[@]}"; do wait "$start"; done
+    for host in "${hosts[@]}"; do start_host "$host" "$1"; done
 }
 
 start_host() {
@@ -50,6 +49,7 @@ start_host() {
         -v "$rig-home:/home" -v "$rig-shared:/var/lib/rig" -v /tmp -v /var/log -v /var/spool \
         --env "RIG_HOSTS=${hosts[*]}" \
         "$(host_image)" /src/containers/host/boot >/dev/null
+    case $host in node* | annex*) docker network connect "$rig-fabric" "$rig-$host" ;; esac
 }
 
 wait_until_ready() {
@@ -65,8 +65,11 @@ show_logs() {
     done >&2
 }
 
+# Hosts come and go one at a time: otherwise Docker 20.10 can miscount a network's
+# endpoints, and then refuses to remove it.
 remove_hosts() {
-    docker ps -aq --filter "label=$rig_label" | xargs -r docker rm --force --volumes >/dev/null
-    docker network ls -q --filter "label=$rig_label" | xargs -r docker network rm >/dev/null
+    docker ps -aq --filter "label=$rig_label" | xargs -r -n1 docker rm --force --volumes >/dev/null
+    docker network ls -q --filter "label=$rig_label" | xargs -r docker network rm >/dev/null ||
+        say "Docker kept a network of $rig; the next 'up' will use it again"
     docker volume ls -q --filter "label=$rig_label" | xargs -r docker volume rm >/dev/null
 }

@@ -32,10 +32,19 @@ bootstrap_debian() {
     rm -rf --one-file-system "$work"
 }
 
+# The build uses this machine's mirror, so it follows this machine's apt: where the
+# mirror is a snapshot, apt is set to accept its dates.
+apt_checks_dates() {
+    local value=true
+    eval "$(apt-config shell value Acquire::Check-Valid-Until/b 2>/dev/null)"
+    echo "$value"
+}
+
 ensure_host_image() {
     has_image "$(host_image)" && return
     locked "base-$suite" ensure_base_image "$suite"
     say "building $(host_image)"
-    docker build --quiet --network=host --build-arg "BASE=$(base_image "$suite")" \
+    docker build --quiet --force-rm --network=host --build-arg "BASE=$(base_image "$suite")" \
+        --build-arg "CHECK_VALID_UNTIL=$(apt_checks_dates)" \
         --tag "$(host_image)" "$here/image" >/dev/null
 }

@@ -1,13 +1,30 @@
 # Slurm's configuration, and the cgroups that slurmd needs.
 
+# setup_slurm main|annex
 setup_slurm() {
     install -m 400 -o munge -g munge "$shared/keys/munge.key" /etc/munge/munge.key
     install -d -o munge -g munge /run/munge
     install -d -o slurm -g slurm /var/log/slurm /var/spool/slurmctld /run/slurm
-    install -m 644 etc/{slurm,gres,cgroup}.conf /etc/slurm/
+    install -m 644 etc/{gres,cgroup}.conf etc/job_submit.lua /etc/slurm/
+    install -m 600 -o slurm -g slurm etc/slurmdbd.conf /etc/slurm/
+    cat etc/slurm.conf "etc/$1.conf" >/etc/slurm/slurm.conf
+    mkdir -p /etc/slurm/policies
+    if [ "$1" = main ] && has_rest; then setup_rest; fi
+    rig-start munged
 }
 
+remove_slurm() {
+    dpkg -L slurm-client | grep '^/usr/bin/.' | xargs rm -f
+    rm -rf /etc/slurm
+}
+
+# slurmctld needs its cluster's accounts, and slurmd its slurmctld.
+wait_for_accounts() { until [ -e "$shared/accounts-complete" ]; do sleep 0.1; done; }
+wait_for_controller() { until (: </dev/tcp/controller/6817) 2>/dev/null; do sleep 0.2; done; }
+
 setup_compute_node() {
+    name_fabric_interface
+    setup_apptainer
     mkdir -p /var/spool/slurmd
     # Slurm grants and numbers GPUs without ever opening them.
     case $HOSTNAME in node02 | node03)
