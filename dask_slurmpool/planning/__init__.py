@@ -1,0 +1,1 @@
+"""Everything that decides. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,188 @@
+"""Find room for missing workers: on held nodes, then on queued ones, then on new ones."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from .actions import Action, Ask, Drain, Load, Start, Stuck, Want
+from .ledger import LIVE, Holdings, Node, Request
+from .offers import suits
+from .packing import fill
+from .sizes import Size
+
+
+@dataclass
+class Room:
+    """What is left of a node, held or hoped for, as this round's plan takes shape."""
+
+    free: Size
+    request: Request | None
+    node: Node | None = None
+
+    def admits(self, want: Want) -> bool:
+        kind, request = want.kind, self.request
+        if request and request.kind.source != kind.source:
+            return False
+        if self.node:
+            usable = suits(kind, self.node.capacity, self.node.gpu_type)
+            return usable and self.node.name not in want.avoid
+        assert request
+        return suits(kind, request.expected, request.kind.gpu_type)
+
+    def take(self, wants: Sequence[Want], missing: Counter[str]) -> list[tuple[Want, int]]:
+        """Take room for as many as fit, and count them off `missing`."""
+        if self.free.cores <= 0:
+            return []
+        wants = [w for w in wants if missing[w.kind.name] > 0 and self.admits(w)]
+        sizes, numbers = [w.kind.size for w in wants], [missing[w.kind.name] for w in wants]
+        taken = [(w, n) for w, n in zip(wants, fill(self.free, sizes, numbers), strict=True) if n]
+        for want, number in taken:
+            self.free = self.free.minus(want.kind.size, number)
+            missing[want.kind.name] -= number
+        return taken
+
+
+class Growth:
+    """One round's growth. Once `actions` is spent, `needed` and `stuck` say how it went."""
+
+    def __init__(
+        self,
+        holdings: Holdings,
+        wanted: Sequence[Want],
+        ending: set[int],
+        closing: set[int],
+        nodes_per_allocation: int,
+        load: Callable[[str], Load],
+    ) -> None:
+        self.needed: set[int] = set()
+        self.stuck = False
+        self._wanted = sorted(wanted, key=lambda want: want.kind.bulk, reverse=True)
+        self._per_allocation, self._load = nodes_per_allocation, load
+        requests = {held.id: held.request for held in holdings.held}
+        # The user's own allocation is paid for already; after it, the fullest node is first.
+        rooms = sorted(
+            (Room(node.free, requests[node.allocation], node) for node in holdings.nodes),
+            key=lambda room: (room.request is not None, room.free.gpus, room.free),
+        )
+        self._fresh = [r for r in rooms if r.node and r.node.allocation not in ending]
+        self._ending = [r for r in rooms if r.node and r.node.allocation in ending - closing]
+        self._queued = [
+            (pending.id, Room(pending.request.expected, pending.request))
+            for pending in holdings.pending
+            if pending.request
+            for _ in range(pending.request.nodes)
+        ]
+        self._awaits_own = any(pending.request is None for pending in holdings.pending)
+        self._nodes = len(self._fresh) + len(self._queued)
+        self._have = _live(self._fresh)
+        # Workers on ending nodes do not count: that is what brings their successors.
+        self._firm = Counter({w.kind.name: w.worth - self._have[w.kind.name] for w in wanted})
+        self._extra = Counter(
+            {w.kind.name: w.most - max(w.worth, self._have[w.kind.name]) for w in wanted}
+        )
+
+    def actions(self) -> Iterator[Action]:
+        if self._awaits_own or not (+self._firm or +self._extra):
+            return
+        yield from self._make_room()
+        yield from self._start(self._fresh, self._firm)
+        unstarted = +self._firm
+        self._await_room()
+        yield from self._ask()
+        yield from self._start(self._fresh, self._extra)
+        # Until a successor comes, an ending node is better than none.
+        yield from self._start(self._ending, unstarted + self._extra - _live(self._ending))
+        for want in self._wanted:
+            if (missing := self._firm[want.kind.name]) > 0 and self._capped(want):
+                self.stuck = True
+                yield Stuck(want.kind, missing, want.max_nodes)
+
+    def _capped(self, want: Want) -> bool:
+        return self._nodes >= want.max_nodes
+
+    def _start(self, rooms: Sequence[Room], missing: Counter[str]) -> Iterator[Action]:
+        for room in rooms:
+            assert room.node
+            for want, number in room.take(self._wanted, missing):
+                self.needed.add(room.node.allocation)
+                if room.node.name not in want.resting:
+                    yield Start(room.node.key, want.kind, number)
+
+    def _await_room(self) -> None:
+        """Count on room that is a moment away, and on nodes that are in the queue."""
+        for room in self._fresh:
+            assert room.node
+            if (leaving := room.node.booked_by("stopping")).cores:
+                soon = Room(room.free.plus(leaving), room.request, room.node)
+                if soon.take(self._wanted, self._firm):
+                    room.free = soon.free.minus(leaving)
+        for allocation, room in self._queued:
+            if room.take(self._wanted, self._firm):
+                self.needed.add(allocation)
+
+    def _ask(self) -> Iterator[Action]:
+        extra = self._extra.copy()
+        for want in self._wanted:
+            if (offer := want.offer) is None:
+                continue
+            if offer.guessed and any(room.admits(want) for _, room in self._queued):
+                continue
+            while self._firm[want.kind.name] > 0 and not self._capped(want):
+                nodes = int(min(self._per_allocation, want.max_nodes - self._nodes))
+                request = Request(want.kind, nodes, offer.expected, offer.too_small | want.avoid)
+                rooms = [Room(offer.expected, request) for _ in range(nodes)]
+                for room in rooms:
+                    room.take(self._wanted[self._wanted.index(want) :], self._firm)
+                    room.take(self._wanted, extra)
+                self._nodes += nodes
+                shares = (offer.expected.minus(r.free).share_of(offer.expected) for r in rooms)
+                yield Ask(request, sum(shares) / nodes)
+                if offer.guessed:
+                    break
+
+    def _make_room(self) -> Iterator[Action]:
+        """Set a node aside for a kind that smaller ones would otherwise keep out for ever."""
+        for want in self._wanted:
+            if self._firm[want.kind.name] <= 0 or not self._capped(want):
+                continue
+            held = [room for room in self._fresh if room.admits(want)]
+            queued = [room for _, room in self._queued if room.admits(want)]
+            if any(room.free.holds(want.kind.size) for room in held + queued):
+                continue
+            options = ((room, self._evictions(room, want)) for room in held)
+            possible = [(room, names) for room, names in options if names is not None]
+            if possible:
+                room, names = min(possible, key=lambda option: len(option[1]))
+                room.free = Size()
+                if names:
+                    yield Drain(tuple(names))
+
+    def _evictions(self, room: Room, want: Want) -> list[str] | None:
+        """Who must leave the node for one worker of `want` to fit; None if that cannot be."""
+        assert room.node
+        free = room.free.plus(room.node.booked_by("draining", "stopping"))
+        names: list[str] = []
+        if not free.holds(want.kind.size) and not self._have[want.kind.name]:
+            spare = {
+                other.kind.name: self._have[other.kind.name] - max(1, other.least)
+                for other in self._wanted
+                if other.kind.bulk < want.kind.bulk
+            }
+            workers = [w for w in room.node.workers.values() if w.state in LIVE]
+            for worker in sorted(workers, key=lambda worker: self._load(worker.name)):
+                evictable = spare.get(worker.kind, 0) > 0 and not self._load(worker.name).pinned
+                if evictable and not free.holds(want.kind.size):
+                    spare[worker.kind] -= 1
+                    free = free.plus(worker.size)
+                    names.append(worker.name)
+        return names if free.holds(want.kind.size) else None
+
+
+def _live(rooms: Sequence[Room]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for room in rooms:
+        assert room.node
+        for (kind, state), number in room.node.census.items():
+            if state in LIVE:
+                total[kind] += number
+    return total

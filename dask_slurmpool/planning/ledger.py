@@ -1,0 +1,263 @@
+"""The ledger: which allocations the pool has, and which part of each node is in use.
+
+Its records are frozen, so a copy of its two tables is a snapshot.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Literal, NamedTuple
+
+from .kinds import Kind
+from .sizes import Size
+
+State = Literal["starting", "running", "draining", "stopping"]
+LIVE: tuple[State, ...] = ("starting", "running")
+
+
+class Worker(NamedTuple):
+    name: str
+    kind: str
+    memory: int
+    cores: tuple[int, ...]  # positions among the node's, not CPU numbers
+    gpus: tuple[int, ...]
+    state: State
+    since: float
+
+    @property
+    def size(self) -> Size:
+        return Size(len(self.cores), self.memory, len(self.gpus))
+
+
+class NodeKey(NamedTuple):
+    """Two allocations can have parts of one node, so its name is not enough."""
+
+    allocation: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    capacity: Size
+    addresses: tuple[str, ...] = ()  # to try, in order, where `name` does not resolve
+    gpu_type: str | None = None
+    gpu_ids: tuple[int, ...] = ()
+    whole: bool = True
+    allocation: int = 0
+    workers: Mapping[str, Worker] = field(default_factory=dict)
+
+    @cached_property
+    def key(self) -> NodeKey:
+        return NodeKey(self.allocation, self.name)
+
+    @cached_property
+    def census(self) -> Counter[tuple[str, State]]:
+        """Workers by kind and state."""
+        return Counter((worker.kind, worker.state) for worker in self.workers.values())
+
+    @cached_property
+    def booked(self) -> Size:
+        return _total(self.workers.values())
+
+    @cached_property
+    def free(self) -> Size:
+        return self.capacity.minus(self.booked)
+
+    @cached_property
+    def changed_at(self) -> dict[tuple[str, State], float]:
+        """For each kind and state, when the first of its workers got there."""
+        latest_first = sorted(self.workers.values(), key=lambda worker: -worker.since)
+        return {(worker.kind, worker.state): worker.since for worker in latest_first}
+
+    @cached_property
+    def share_booked(self) -> float:
+        return self.booked.share_of(self.capacity)
+
+    def tally(self) -> None:
+        """Work out now what is otherwise worked out on first use."""
+        _ = self.census, self.free, self.changed_at, self.share_booked
+
+    def booked_by(self, *states: State) -> Size:
+        if not any(state in states for _, state in self.census):
+            return Size()
+        return _total(worker for worker in self.workers.values() if worker.state in states)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to ask Slurm for: nodes that each hold at least one worker of `kind`."""
+
+    kind: Kind
+    nodes: int
+    expected: Size  # of each node; what is granted may differ
+    exclude: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Pending:
+    """An allocation that is about to be submitted, or waits in Slurm's queue."""
+
+    id: int
+    request: Request | None  # none for the user's own allocation, which is never released
+    asked_at: float
+    job_id: str | None = None
+    reason: str = ""
+    expected_start: str = ""
+    idle_since: float | None = None
+
+
+@dataclass(frozen=True)
+class Held:
+    id: int
+    request: Request | None
+    job_id: str
+    nodes: tuple[str, ...]
+    walltime: float = math.inf
+    ends_at: float = math.inf
+    idle_since: float | None = None
+
+
+Allocation = Pending | Held
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """The ledger at one moment."""
+
+    pending: tuple[Pending, ...] = ()
+    held: tuple[Held, ...] = ()
+    nodes: tuple[Node, ...] = ()
+
+    @property
+    def allocations(self) -> tuple[Allocation, ...]:
+        return (*self.pending, *self.held)
+
+    @property
+    def workers(self) -> tuple[Worker, ...]:
+        return tuple(worker for node in self.nodes for worker in node.workers.values())
+
+    @cached_property
+    def census(self) -> Counter[tuple[str, State]]:
+        total: Counter[tuple[str, State]] = Counter()
+        for node in self.nodes:
+            for key, number in node.census.items():
+                total[key] += number
+        return total
+
+    def live(self, kind: str) -> int:
+        return sum(self.census[kind, state] for state in LIVE)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.allocations: dict[int, Allocation] = {}
+        self.nodes: dict[NodeKey, Node] = {}
+        self._homes: dict[str, NodeKey] = {}
+        self._allocations_made = self._workers_made = 0
+
+    def holdings(self) -> Holdings:
+        allocations = self.allocations.values()
+        return Holdings(
+            tuple(a for a in allocations if isinstance(a, Pending)),
+            tuple(a for a in allocations if isinstance(a, Held)),
+            tuple(self.nodes.values()),
+        )
+
+    def ask(self, request: Request | None, now: float) -> Pending:
+        self._allocations_made += 1
+        pending = Pending(self._allocations_made, request, now)
+        self.allocations[pending.id] = pending
+        return pending
+
+    def amend(self, allocation: int, **changes: object) -> None:
+        self.allocations[allocation] = replace(self.allocations[allocation], **changes)  # type: ignore[arg-type]
+
+    def enter(self, held: Held, nodes: Iterable[Node]) -> None:
+        self.allocations[held.id] = held
+        for granted in nodes:
+            node = replace(granted, allocation=held.id)
+            self.nodes[node.key] = node
+
+    def remove_node(self, key: NodeKey) -> Node:
+        node, held = self.nodes.pop(key), self.allocations[key.allocation]
+        assert isinstance(held, Held)
+        self.amend(held.id, nodes=tuple(name for name in held.nodes if name != key.name))
+        for name in node.workers:
+            del self._homes[name]
+        return node
+
+    def nodes_of(self, allocation: int) -> list[Node]:
+        held = self.allocations.get(allocation)
+        names = held.nodes if isinstance(held, Held) else ()
+        return [self.nodes[NodeKey(allocation, name)] for name in names]
+
+    def book(self, key: NodeKey, kind: Kind, number: int, now: float) -> list[Worker]:
+        node = self.nodes[key]
+        if node.free.holds(kind.size) < number:
+            raise ValueError(f"{number} workers of {kind.size} would overbook {node.name}")
+        others = node.workers.values()
+        cores = _Positions(node.capacity.cores, (c for worker in others for c in worker.cores))
+        gpus = _Positions(node.capacity.gpus, (g for worker in others for g in worker.gpus))
+        workers = []
+        for _ in range(number):
+            self._workers_made += 1  # names are never reused
+            name, size = kind.worker_name(self._workers_made), kind.size
+            places = cores.take(size.cores), gpus.take(size.gpus)
+            workers.append(Worker(name, kind.name, size.memory, *places, "starting", now))
+            self._homes[name] = key
+        self._rewrite(node, {**node.workers, **{worker.name: worker for worker in workers}})
+        return workers
+
+    def find(self, name: str) -> tuple[Node, Worker] | None:
+        key = self._homes.get(name)
+        return None if key is None else (self.nodes[key], self.nodes[key].workers[name])
+
+    def move(self, names: Iterable[str], state: State, now: float) -> None:
+        for node, here in self._by_node(names):
+            moved = {name: node.workers[name]._replace(state=state, since=now) for name in here}
+            self._rewrite(node, {**node.workers, **moved})
+
+    def unbook(self, names: Iterable[str]) -> None:
+        for node, here in self._by_node(names):
+            workers = dict(node.workers.items())
+            for name in here:
+                del workers[name], self._homes[name]
+            self._rewrite(node, workers)
+
+    def _by_node(self, names: Iterable[str]) -> Iterator[tuple[Node, list[str]]]:
+        grouped: dict[NodeKey, list[str]] = {}
+        for name in names:
+            if name in self._homes:
+                grouped.setdefault(self._homes[name], []).append(name)
+        return ((self.nodes[key], here) for key, here in grouped.items())
+
+    def _rewrite(self, node: Node, workers: dict[str, Worker]) -> None:
+        self.nodes[node.key] = replace(node, workers=MappingProxyType(workers))
+
+
+class _Positions:
+    """Hands out a node's free cores or GPUs, as neighbours wherever a gap is wide enough."""
+
+    def __init__(self, total: int, used: Iterable[int]) -> None:
+        self._free = sorted(set(range(total)).difference(used))
+
+    def take(self, number: int) -> tuple[int, ...]:
+        free = self._free
+        starts = range(len(free) - number + 1) if number else ()
+        start = next((i for i in starts if free[i + number - 1] - free[i] == number - 1), 0)
+        taken = tuple(free[start : start + number])
+        del free[start : start + number]
+        return taken
+
+
+def _total(workers: Iterable[Worker]) -> Size:
+    cores = memory = gpus = 0
+    for worker in workers:
+        cores += len(worker.cores)
+        memory += worker.memory
+        gpus += len(worker.gpus)
+    return Size(cores, memory, gpus)

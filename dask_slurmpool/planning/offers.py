@@ -1,0 +1,88 @@
+"""What a site has, and what to expect when nodes are asked for on behalf of a kind."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..errors import NoRoomError
+from .kinds import Kind
+from .sizes import Size
+from .tunables import OWN_MEMORY
+
+
+@dataclass(frozen=True)
+class NodeClass:
+    """Nodes of one partition that are alike."""
+
+    names: frozenset[str]
+    capacity: Size
+    gpu_type: str | None = None
+    shareable: bool = True
+
+
+@dataclass(frozen=True)
+class Offer:
+    expected: Size
+    too_small: frozenset[str] = frozenset()
+    shareable: bool = False
+    # Where the site does not tell its nodes' sizes, one is asked for, to see.
+    guessed: bool = False
+
+
+def usable(granted: Size) -> Size:
+    return granted._replace(memory=max(0, granted.memory - OWN_MEMORY))
+
+
+def suits(kind: Kind, capacity: Size, gpu_type: str | None) -> bool:
+    return capacity.holds(kind.size) > 0 and kind.gpu_type in (None, gpu_type)
+
+
+def for_kind(
+    kind: Kind, partitions: Sequence[tuple[str, bool, NodeClass]]
+) -> tuple[NodeClass, ...]:
+    """Of each (partition, whether it is the default, nodes), those that the kind's jobs can get."""
+    options = dict(kind.source)
+    if named := options.get("partition"):
+        return tuple(nodes for name, _, nodes in partitions if name in named.split(","))
+    default = tuple(nodes for _, is_default, nodes in partitions if is_default)
+    if any(suits(kind, usable(nodes.capacity), nodes.gpu_type) for nodes in default):
+        return default
+    # The site may send the job elsewhere, as many do with those that ask for GPUs.
+    return tuple(nodes for _, _, nodes in partitions)
+
+
+def offer(kind: Kind, classes: Sequence[NodeClass], exclusive: bool) -> Offer:
+    group = kind.size.times(kind.group)
+    if not classes:
+        return Offer(group, guessed=exclusive)
+    classes = [replace(c, capacity=usable(c.capacity)) for c in classes]
+    suitable = [c for c in classes if suits(kind, c.capacity, c.gpu_type)]
+    if not suitable:
+        raise too_large(kind, [(c.capacity, c.gpu_type) for c in classes])
+    if not exclusive:
+        return Offer(group)
+    commonness: Counter[Size] = Counter()
+    for node_class in suitable:
+        commonness[expectation(kind, node_class.capacity)] += len(node_class.names)
+    return Offer(
+        commonness.most_common(1)[0][0],
+        frozenset().union(*(c.names for c in classes if c not in suitable)),
+        any(c.shareable for c in suitable),
+    )
+
+
+def expectation(kind: Kind, capacity: Size) -> Size:
+    """A request that asks for no GPU cannot be counted on to bring one."""
+    return capacity if kind.size.gpus else capacity._replace(gpus=0)
+
+
+def too_large(kind: Kind, nodes: Sequence[tuple[Size, str | None]]) -> NoRoomError:
+    def describe(size: Size, gpu_type: str | None) -> str:
+        return f"{size} ({gpu_type})" if gpu_type else str(size)
+
+    largest = sorted(set(nodes), key=lambda node: node[0], reverse=True)[:4]
+    return NoRoomError(
+        f"A worker of kind {kind.name!r} needs {describe(kind.size, kind.gpu_type)}, which no "
+        f"node has. Nodes offer: {'; '.join(describe(*node) for node in largest)}. "
+        "Make the worker smaller (cores, memory, gpus, processes) or choose another queue."
+    )

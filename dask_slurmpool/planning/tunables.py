@@ -1,0 +1,52 @@
+"""Every number that shapes the pool's behaviour and is not a setting. Times are in seconds."""
+
+# Kept back from each node for the agents, the leases and Slurm's step daemons.
+OWN_MEMORY = 256 * 2**20
+
+# Limits, far above real use, past which a request is taken for a mistake.
+MOST_WORKERS = 200_000
+MOST_KINDS = 100
+MOST_NODES = 20_000
+# Where an `adapt()` with no bound stops.
+UNBOUNDED_NODES = 8
+
+# The loop looks at everything this often, even if nothing woke it.
+TICK = 0.5
+# How long our code may hold the scheduler's event loop before it lets others run.
+STRETCH = 0.01
+# A wait is called hopeless only once it has looked so for this long: another thread may be
+# about to scale.
+PATIENCE = 2.0
+# A wait that is this long gets its reason told.
+LONG_WAIT = 15.0
+
+# Slurm is asked this soon after a change, then half as often each time, down to the slowest.
+QUERY_SOONEST = 0.5
+QUERY_SLOWEST = 35.0
+# The same for a submission that a limit or a busy controller turned away.
+RETRY_SOONEST = 1.0
+RETRY_SLOWEST = 60.0
+# Jobs waiting in Slurm's queue at once. Each may have a salloc process on the login node.
+MOST_QUEUED = 64
+# A Slurm command that takes longer has failed.
+COMMAND_TIMEOUT = 60.0
+SSH_CONNECT_TIMEOUT = 15.0
+# A node whose kernel has not answered for this long is lost.
+NODE_SILENCE = 30.0
+# `close` waits this long for Slurm and the nodes; the leases do what is left.
+CLOSE_TIMEOUT = 8.0
+
+# Launches tried on one node before it is avoided, and the pause after the first.
+LAUNCH_TRIES = 3
+LAUNCH_PAUSE = 0.5
+# A kind has failed when more nodes than this, and more than run it well, are avoided.
+BAD_NODES = 2
+AVOID_FOR = 1800.0
+# A task that the walltime cuts off this often will never finish.
+CUT_OFFS = 3
+
+# What the scheduler spends on one task. It cannot feed more threads than a task's length
+# divided by this, so more would be paid for and idle.
+SCHEDULER_COST = 0.0005
+# Adaptive shrinking leaves this many times the memory that held data needs, as Dask's does.
+MEMORY_HEADROOM = 2
