@@ -1,0 +1,129 @@
+"""The agent: import once, then start and stop workers as the driver says, until it stops saying."""
+
+import asyncio
+import json
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from distributed.compatibility import asyncio_run
+from distributed.config import get_loop_factory
+from distributed.diskutils import WorkDir, WorkSpace
+
+from . import forking, hardware, keys, network, warm, worker
+from .keeper import Keeper, Shared
+from .protocol import Orders
+from .reporting import Reporter, report_now
+
+
+def main(orders: Orders) -> None:
+    # From here on, whatever is printed goes to the log and nothing else reads the driver's lines.
+    to_driver, from_driver = os.dup(1), os.dup(0)
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    try:
+        warm.import_all(orders)
+    except warm.StartsThreads as error:
+        report_now(to_driver, "threaded", module=str(error))
+        os._exit(0)
+    security = keys.unpack(orders["keys"])
+    scratch = _claim_scratch()
+    rubbish, key_arguments = [scratch.dir_path], []
+    if orders["command"] and orders["keys"]:
+        folder = Path(os.path.expandvars(orders["key_directory"] or scratch.dir_path)).expanduser()
+        rubbish.append(tempfile.mkdtemp(dir=folder))
+        key_arguments = _write_keys(orders["keys"], Path(rubbish[-1]))
+    dask.config.set(
+        {
+            "distributed.client.security-loader": keys.LOADER,
+            "distributed.worker.use-file-locking": False,  # `scratch` is locked as a whole
+        }
+    )
+
+    def entry(*arguments: Any) -> None:
+        os.close(to_driver)
+        os.close(from_driver)
+        worker.main(*arguments)
+
+    warm.freeze()
+    forker = forking.Forker(entry, rubbish)
+    shared = Shared(
+        orders,
+        forker,
+        Reporter(to_driver),
+        security,
+        scratch.dir_path,
+        key_arguments,
+        hardware.cpus_by_neighbourhood(),
+    )
+    asyncio_run(_serve(shared, from_driver, rubbish), loop_factory=get_loop_factory())
+
+
+async def _serve(shared: Shared, from_driver: int, rubbish: list[str]) -> None:
+    loop = asyncio.get_running_loop()
+    messages: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+    threading.Thread(
+        target=_listen,
+        args=(from_driver, lambda message: loop.call_soon_threadsafe(messages.put_nowait, message)),
+        daemon=True,
+    ).start()
+    loop.add_reader(shared.forker.socket, forking.clean_up, rubbish)  # readable once it is dead
+    keepers: dict[str, Keeper] = {}
+
+    async def keep(name: str) -> None:
+        await keepers[name].run()
+        del keepers[name]
+
+    shared.report("ready")
+    async with asyncio.TaskGroup() as group:
+        while message := await messages.get():
+            if message["op"] == "start":
+                _settle_interface(shared, tuple(message["probe"]))
+                for booking in message["workers"]:
+                    keepers[booking["name"]] = Keeper(shared, booking, message["scheduler"])
+                    group.create_task(keep(booking["name"]))
+            elif keeper := keepers.get(message["name"]):
+                keeper.stop()
+        forking.clean_up(rubbish)
+
+
+def _settle_interface(shared: Shared, driver: tuple[str, int]) -> None:
+    options = shared.orders["options"]
+    if (name := options.get("interface")) and (objection := network.objection_to(name, driver)):
+        del options["interface"]
+        text = f"Workers do not use interface {name!r}: {objection}. They found another route."
+        shared.report("notice", text=text)
+
+
+def _listen(descriptor: int, deliver: Callable[[Any], object]) -> None:
+    try:
+        for line in os.fdopen(descriptor, "rb"):
+            deliver(json.loads(line))
+    finally:
+        deliver(None)
+
+
+def _claim_scratch() -> WorkDir:
+    """A locked folder of this agent's own. Dask removes those whose owners have died."""
+    base = os.environ.pop("DASK_SLURMPOOL_SCRATCH", None) or dask.config.get("temporary-directory")
+    base = Path(base or tempfile.gettempdir(), "dask-scratch-space")
+    try:
+        return WorkSpace(str(base)).new_work_dir(prefix="agent-")  # type: ignore[no-any-return]
+    except OSError as error:
+        sys.exit(f"The scratch folder {base} is unusable: {error}. Set `local_directory`.")
+
+
+def _write_keys(contents: dict[str, Any], folder: Path) -> list[str]:
+    """A user's command takes its keys as files; `folder` is private."""
+    arguments = []
+    for flag, key in ("ca-file", "ca_file"), ("cert", "worker_cert"), ("key", "worker_key"):
+        if text := contents[f"tls_{key}"]:
+            (folder / key).write_text(text)
+            arguments.append(f"--tls-{flag}={folder / key}")
+    return arguments

@@ -1,0 +1,123 @@
+"""The half of the agent that workers are forked from. It never has a second thread.
+
+It also outlives the other half for long enough to end every process that they started.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None)
+
+Entry = Callable[[Connection, int, int], None]
+
+
+class Forker:
+    """Forks a process on request, and runs `entry(channel, output, running)` in it."""
+
+    def __init__(self, entry: Entry, rubbish: Sequence[str]) -> None:
+        self.socket, theirs = socket.socketpair()
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        if os.fork() == 0:
+            self.socket.close()
+            try:
+                _serve(theirs, entry)
+            finally:
+                clean_up(rubbish)
+        theirs.close()
+
+    def fork(self, output: int, running: int) -> Connection:
+        """The channel to a new process. It yields ("pid", n) first and ("exit", code) last."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self.socket, [b"f"], [theirs.fileno(), output, running])
+        return Connection(ours.detach())
+
+
+def clean_up(rubbish: Sequence[str]) -> NoReturn:
+    """Kill every descendant, remove their folders, and exit."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    for folder in rubbish:
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(requests: socket.socket, entry: Entry) -> None:
+    os.setsid()
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that what a task leaves behind stays a descendant
+    signals, wakeup = socket.socketpair()
+    wakeup.setblocking(False)
+    signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    channels: dict[int, Connection] = {}
+    while True:
+        ready = select.select([requests, signals], [], [])[0]
+        if signals in ready:
+            signals.recv(4096)
+            _reap(channels)
+        if requests in ready:
+            message, descriptors, _, _ = socket.recv_fds(requests, 1, 3)
+            if not message:
+                return
+            channel, output, running = Connection(descriptors[0]), *descriptors[1:]
+            if (pid := os.fork()) == 0:
+                signal.set_wakeup_fd(-1)
+                for inherited in (requests, signals, wakeup):
+                    inherited.close()
+                for other in channels.values():
+                    other.close()
+                _become(entry, channel, output, running)
+            os.close(output)
+            os.close(running)
+            channels[pid] = channel
+
+
+def _become(entry: Entry, channel: Connection, output: int, running: int) -> NoReturn:
+    code = 1
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        channel.send(("pid", os.getpid()))
+        entry(channel, output, running)
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(code)
+
+
+def _reap(channels: dict[int, Connection]) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = ended
+            if channel := channels.pop(pid, None):
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)  # its tasks' children go with it
+                with channel, contextlib.suppress(OSError):
+                    channel.send(("exit", os.waitstatus_to_exitcode(status)))
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        _libc.prctl(option, value, 0, 0, 0)

@@ -1,0 +1,64 @@
+"""Hold a connection to the driver, and return when the driver is gone or the time is up.
+
+The kernels keep the connection alive, so a driver that is only busy or stopped keeps it.
+This runs on any Python from 3.6, with the standard library alone.
+"""
+
+import os
+import select
+import socket
+import sys
+import time
+
+CONNECT_SECONDS = 3
+NO_ROUTE = "No route to the driver"
+
+
+def keep_alive(connection: socket.socket, seconds: float) -> None:
+    """Have the kernel drop `connection` within `seconds` of the other host's last sign of life."""
+    step = min(max(1, int(seconds / 6)), 3600)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in ("TCP_KEEPIDLE", step), ("TCP_KEEPINTVL", step), ("TCP_KEEPCNT", 4):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def take(token: str, host: str, port: int, seconds: float) -> socket.socket:
+    # Bytes spare the import of the IDNA codec.
+    connection = socket.create_connection((host.encode(), port), CONNECT_SECONDS)  # type: ignore[arg-type]
+    keep_alive(connection, seconds)
+    connection.settimeout(seconds * 0.75)
+    node = os.environ.get("SLURMD_NODENAME", "-")
+    connection.sendall(f"{token} {node} {host}\n".encode())
+    if connection.recv(1) != b"+":
+        raise OSError("something other than the driver answered")
+    return connection
+
+
+def hold(connection: socket.socket) -> None:
+    """Each line from the driver is the number of seconds that are left."""
+    deadline = float("inf")
+    while time.monotonic() < deadline:
+        if select.select([connection], [], [], 1)[0]:
+            try:
+                deadline = time.monotonic() + float(connection.recv(4096).split()[-1])
+            except (OSError, IndexError):
+                return
+
+
+def main(token: str, seconds: str, port: str, *hosts: str) -> int:
+    tried = []
+    for host in hosts:
+        try:
+            connection = take(token, host, int(port), float(seconds))
+        except OSError as error:
+            tried.append(f"{host}:{port} ({error})")
+        else:
+            hold(connection)
+            return 0
+    print(f"{NO_ROUTE}. Tried {', '.join(tried)}.", file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

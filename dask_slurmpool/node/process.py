@@ -1,0 +1,131 @@
+"""A forked worker as its Nanny sees it.
+
+Dask's own `WorkerProcess` starts an interpreter, with three threads and two queues to watch it.
+`ForkedProcess` answers the same calls with a fork and one socket.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from distributed.core import Status
+
+from .forking import Forker
+from .worker import Birth
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    asked: bool
+    lived: float
+    address: str | None
+    running: list[str]
+
+    def __str__(self) -> str:
+        if self.code < 0:
+            return f"was killed by signal {-self.code} ({signal.strsignal(-self.code)})"
+        return f"exited with status {self.code}"
+
+
+class Handle:
+    """One life of the process. The Nanny's memory monitor kills through this."""
+
+    def __init__(self) -> None:
+        self.pid: int | None = None
+        self.asked = False
+        self.born = time.monotonic()
+        self.started: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
+        self.ended = asyncio.Event()
+
+    def terminate(self, number: int = signal.SIGTERM) -> None:
+        if self.pid and not self.ended.is_set():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        self.terminate(signal.SIGKILL)
+
+
+class ForkedProcess:
+    def __init__(
+        self,
+        forker: Forker,
+        output: int,
+        birth: Callable[[], Birth],
+        on_exit: Callable[[Exit], None],
+    ) -> None:
+        self._forker, self._output, self._birth, self._on_exit = forker, output, birth, on_exit
+        self.process: Handle | None = None
+        self.worker_address: str | None = None
+        self.worker_dir: str | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self.process.pid if self.process else None
+
+    def is_alive(self) -> bool:
+        return self.process is not None
+
+    async def start(self) -> Status:
+        if self.process is None:
+            self._running = tempfile.TemporaryFile()  # noqa: SIM115
+            self._channel = self._forker.fork(self._output, self._running.fileno())
+            self.process = Handle()
+            asyncio.get_running_loop().add_reader(self._channel, self._hear, self.process)
+            self._channel.send(self._birth())
+        return await asyncio.shield(self.process.started)
+
+    async def kill(self, timeout: float = 5, executor_wait: bool = True, reason: str = "") -> None:
+        if (handle := self.process) is None:
+            return
+        if not handle.asked and handle.started.done() and self.worker_address:
+            handle.asked = True
+            with contextlib.suppress(OSError):
+                self._channel.send(
+                    {"timeout": timeout * 0.8, "executor_wait": executor_wait, "reason": reason}
+                )
+        elif not handle.asked:
+            handle.asked = True
+            handle.terminate()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(handle.ended.wait(), timeout * 0.8)
+        handle.kill()
+        await handle.ended.wait()
+
+    def _hear(self, handle: Handle) -> None:
+        try:
+            what, value = self._channel.recv()
+        except (EOFError, OSError):
+            what, value = "exit", -signal.SIGKILL
+        if what == "pid":
+            handle.pid = value
+            if handle.asked:
+                handle.kill()
+        elif what == "started":
+            self.worker_address, self.worker_dir = value
+            handle.started.set_result(Status.running)
+        else:
+            self._bury(handle, value, self._channel)
+
+    def _bury(self, handle: Handle, code: int, channel: Connection) -> None:
+        loop = asyncio.get_running_loop()
+        loop.remove_reader(channel)
+        with channel, self._running:
+            running = json.loads(self._running.readline() or "[]")
+        if self.worker_dir:
+            loop.run_in_executor(None, shutil.rmtree, self.worker_dir, True)
+        address = self.worker_address if handle.started.done() else None
+        self.process = self.worker_dir = None
+        if not handle.started.done():
+            handle.started.set_result(Status.failed)
+        handle.ended.set()
+        self._on_exit(Exit(code, handle.asked, time.monotonic() - handle.born, address, running))

@@ -1,0 +1,48 @@
+"""What the driver and an agent say to each other: one JSON object a line.
+
+To the agent:    start (workers, scheduler, probe), stop (name)
+To the driver:   ready, threaded (module), notice (text), output (name, text),
+                 died (name, address, running), ended (name, error)
+"""
+
+import json
+from typing import Any, TypedDict
+
+# Login scripts write to standard output too; this tells the agent's lines from theirs.
+MARK = b"\x1edask-slurmpool "
+
+
+class Orders(TypedDict):
+    """What holds for every worker of one agent."""
+
+    distributed: str  # the client's version
+    config: dict[str, Any]  # Dask's settings, where they are not the defaults
+    inherited: dict[str, str]  # DASK_ variables that `config` already reflects
+    path: list[str]
+    imports: list[str]
+    optional_imports: list[str]
+    late_imports: list[str]  # these start threads, so each worker imports them itself
+    keys: dict[str, Any] | None
+    key_directory: str | None
+    cores: int
+    whole_node: bool
+    gpu_ids: list[int]
+    output_limit: int
+    nanny: bool
+    command: list[str] | None
+    options: dict[str, Any]
+
+
+class Booking(TypedDict):
+    """One worker. Cores and GPUs are positions in what the allocation has on the node."""
+
+    name: str
+    threads: int
+    memory: int
+    resources: dict[str, float]
+    cores: list[int]
+    gpus: list[int]
+
+
+def encode(message: object) -> bytes:
+    return json.dumps(message).encode() + b"\n"

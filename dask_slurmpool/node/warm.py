@@ -1,0 +1,95 @@
+"""Do once, before the first fork, what every worker would otherwise do for itself."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+from . import entropy
+from .boot import UNUSABLE
+from .protocol import Orders
+
+# Modules that a worker imports as it starts or runs its first task.
+_WORKER_IMPORTS = (
+    "concurrent.futures.thread",
+    "distributed.http.health",
+    "distributed.http.statics",
+    "distributed.http.worker.prometheus",
+    "distributed.protocol.numpy",
+    "encodings.idna",
+    "numpy.random",
+)
+
+
+class StartsThreads(Exception):
+    """Importing this module left a thread running, which makes forking unsafe."""
+
+
+def give_up(reason: str) -> NoReturn:
+    """End the agent for a reason that trying again cannot mend."""
+    print(reason, file=sys.stderr, flush=True)
+    os._exit(UNUSABLE)
+
+
+def configure(orders: Orders) -> None:
+    """Take on the driver's import path and Dask settings."""
+    gc.disable()  # imports make no garbage worth the search; `freeze` turns it on again
+    own = [entry for entry in sys.path if entry and entry not in orders["path"]]
+    sys.path[:] = [os.getcwd(), *orders["path"], *own]  # noqa: PTH109
+    try:
+        import dask.config
+
+        dask.config.update(dask.config.config, orders["config"])
+        set_here = {k: v for k, v in os.environ.items() if orders["inherited"].get(k) != v}
+        dask.config.update(dask.config.config, dask.config.collect_env(set_here))
+        with entropy.noting_generators():
+            import distributed
+    except ImportError as error:
+        give_up(f"{sys.executable} cannot run Dask: {error}. Install `distributed` there.")
+    if distributed.__version__.split(".")[:2] != orders["distributed"].split(".")[:2]:
+        give_up(
+            f"{sys.executable} has distributed {distributed.__version__}, but the client has "
+            f"{orders['distributed']}. Use a `python` or an `image` with the client's version."
+        )
+
+
+def import_all(orders: Orders) -> None:
+    from distributed.versions import get_versions
+
+    with entropy.noting_generators():
+        for name in _WORKER_IMPORTS:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+        threads = _threads()
+        for name in (*orders["optional_imports"], *orders["imports"]):
+            try:
+                importlib.import_module(name)
+            except Exception:
+                if name in orders["imports"]:
+                    give_up(f"{traceback.format_exc()}`imports` names {name!r}, which failed.")
+            if _threads() > threads and _threads_after_a_fork() > threads:
+                raise StartsThreads(name)
+    get_versions()
+
+
+def freeze() -> None:
+    """Keep the collector from touching, and so copying, the pages that workers share."""
+    gc.freeze()
+    gc.enable()
+
+
+def _threads() -> int:
+    import psutil
+
+    return psutil.Process().num_threads()
+
+
+def _threads_after_a_fork() -> int:
+    """Libraries that can be forked, such as OpenBLAS, stop their threads for it."""
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return _threads()

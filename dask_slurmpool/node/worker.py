@@ -1,0 +1,83 @@
+"""A worker, from the moment that it is forked."""
+
+import asyncio
+import importlib
+import json
+import os
+import sys
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from distributed import Worker, WorkerPlugin
+from distributed.compatibility import asyncio_run
+from distributed.config import get_loop_factory
+
+from . import entropy, keys
+
+_RUNNING_STATES = frozenset({"executing", "long-running", "cancelled", "resumed"})
+
+
+@dataclass
+class Birth:
+    """What the Nanny sends to a newly forked process."""
+
+    env: dict[str, str]
+    cpus: list[int]
+    path: list[str]
+    imports: list[str]
+    make: partial[Worker] | list[str]  # a list is a command to run instead
+
+
+class RunningTasks(WorkerPlugin):
+    """Keeps the running tasks' keys in a file, where the agent can read them after a crash."""
+
+    name = "slurmpool-running-tasks"
+
+    def __init__(self, file: int) -> None:
+        self._file = file
+        self._keys: dict[Any, str] = {}
+
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        if finish == "executing":
+            self._keys[key] = json.dumps(str(key))
+        elif finish in _RUNNING_STATES or self._keys.pop(key, None) is None:
+            return
+        os.pwrite(self._file, f"[{','.join(self._keys.values())}]\n".encode(), 0)
+
+
+def main(channel: Connection, output: int, running: int) -> None:
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    for private in (channel.fileno(), running):
+        os.set_inheritable(private, False)
+    birth: Birth = channel.recv()
+    os.environ.update(birth.env)
+    if birth.cpus:
+        os.sched_setaffinity(0, birth.cpus)
+    if isinstance(birth.make, list):
+        channel.send(("started", (None, None)))
+        os.execv(sys.executable, [sys.executable, *birth.make])
+    sys.path[:] = birth.path
+    entropy.reseed()
+    for name in birth.imports:
+        importlib.import_module(name)
+    asyncio_run(_run(birth.make, channel, running), loop_factory=get_loop_factory())
+
+
+async def _run(make: partial[Worker], channel: Connection, running: int) -> None:
+    loop = asyncio.get_running_loop()
+    worker = make(
+        plugins=(RunningTasks(running),), security=keys.hardened(make.keywords["security"])
+    )
+
+    def stop() -> None:
+        loop.remove_reader(channel)
+        worker.loop.add_callback(worker.close, nanny=False, **channel.recv())
+
+    async with worker:
+        loop.add_reader(channel, stop)
+        channel.send(("started", (worker.address, worker.local_directory)))
+        await worker.finished()
