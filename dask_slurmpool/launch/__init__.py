@@ -1,0 +1,1 @@
+"""Start agents on nodes, talk to them, and keep what they print."""

@@ -1,0 +1,205 @@
+"""The driver's end of one agent, from its launch to its end."""
+
+import asyncio
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from distributed.comm.addressing import unparse_host_port
+
+from ..errors import LaunchError
+from ..network.leases import Lease, LeaseServer
+from ..node import boot, lease
+from ..node.protocol import MARK, Booking, encode
+from ..planning.events import Died, Gone, NodeLost, Notice, Post
+from ..planning.kinds import Software
+from ..planning.ledger import Node
+from ..planning.setbacks import Fault
+from ..settings.cluster import Settings
+from ..shell.base import Process, ShellError, copy_lines, framed, lines
+from . import apptainer, orders, script
+from .driver import Driver
+from .launchers import Launcher
+from .logs import Logs
+
+_LAST_WORDS_SECONDS = 2
+# The pool ends an agent itself; this much past the walltime, the agent's lease does.
+_OVERTIME_SECONDS = 5
+
+
+@dataclass
+class Means:
+    """What all the agents of a pool are launched with."""
+
+    settings: Settings
+    launchers: list[Launcher]  # the last to work is first
+    leases: LeaseServer
+    logs: Logs
+    post: Post
+    scheduler: tuple[str, int]  # its protocol and port; each node finds its own route to the host
+    keys: dict[str, Any] | None
+    driver: Driver
+    threaded: set[str] = field(default_factory=set)
+
+
+class _Unfit(Exception):
+    """This launcher does not work here, and another may."""
+
+
+class _StartAgain(Exception):
+    pass
+
+
+class Agent:
+    def __init__(self, means: Means, job_id: str, node: Node, software: Software) -> None:
+        self._means, self._job_id, self._node, self._software = means, job_id, node, software
+        self.name = f"agent {node.name} {job_id}"
+        self.workers: dict[str, Booking] = {}
+        self._ends_at = math.inf
+        self._ready: tuple[Process, Lease] | None = None
+
+    def start(self, bookings: list[Booking]) -> None:
+        self.workers |= {booking["name"]: booking for booking in bookings}
+        self._send_start(bookings)
+
+    def stop(self, name: str) -> None:
+        if self._ready:
+            self._ready[0].write(encode({"op": "stop", "name": name}))
+        elif self.workers.pop(name, None):
+            self._means.post(Gone((name,)))
+
+    def end_at(self, moment: float) -> None:
+        self._ends_at = moment
+        if self._ready:
+            self._ready[1].end_in(moment - asyncio.get_running_loop().time() + _OVERTIME_SECONDS)
+
+    async def run(self) -> Fault | None:
+        """Returns when the agent has ended, with a fault if it never became ready."""
+        objections: list[str] = []
+        for launcher in list(self._means.launchers):
+            try:
+                while True:
+                    try:
+                        return await self._run_through(launcher, objections)
+                    except _StartAgain:
+                        continue
+            except _Unfit as error:
+                objections.append(str(error))
+        return self._fault("\n".join(objections), lasting=True)
+
+    async def _run_through(self, launcher: Launcher, objections: list[str]) -> Fault | None:
+        means, settings, software = self._means, self._means.settings, self._software
+        try:
+            process = await launcher.start(
+                self._job_id, self._node, script.login_shell(settings), software.uses_gpus
+            )
+        except ShellError as error:
+            raise _Unfit(error) from None
+        held = means.leases.grant(self._on_lease_dropped)
+        said: list[str] = []
+
+        def log(line: str) -> None:
+            said[:] = [*said[-19:], line]
+            means.logs.add(self.name, line)
+
+        errors = asyncio.create_task(copy_lines(process.stderr, log))
+        try:
+            driver, node = means.driver, self._node
+            text = script.agent_script(
+                settings, software, driver, self._job_id, node, held.script()
+            )
+            process.write(framed(text))
+            process.write(
+                orders.greeting(settings, software, driver, node, means.keys, means.threaded)
+            )
+            async for line in lines(process.stdout):
+                if not line:
+                    continue
+                if not line.startswith(MARK):
+                    log(line.decode(errors="replace") + "\n")
+                elif (message := json.loads(line.removeprefix(MARK)))["op"] == "ready":
+                    await self._become_ready(process, held, errors)
+                    self._prefer(launcher, objections)
+                else:
+                    self._hear(message)
+            if self._ready:
+                return None
+            held.close()
+            await asyncio.wait([errors], timeout=_LAST_WORDS_SECONDS)
+            waiting = asyncio.ensure_future(process.wait())
+            await asyncio.wait([waiting], timeout=_LAST_WORDS_SECONDS)
+            status = waiting.result() if waiting.done() else waiting.cancel() and None
+            return self._explain(status or None, "".join(said).strip())
+        finally:
+            self._ready = None
+            held.close()
+            errors.cancel()
+            await process.end(grace=_LAST_WORDS_SECONDS)
+
+    async def _become_ready(self, process: Process, held: Lease, ended: asyncio.Task[None]) -> None:
+        taken = asyncio.ensure_future(held.taken.wait())
+        try:
+            await asyncio.wait([taken, ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            taken.cancel()
+        if held.taken.is_set():
+            self._ready = process, held
+            self.end_at(self._ends_at)
+            self._send_start(list(self.workers.values()))
+
+    def _prefer(self, launcher: Launcher, objections: list[str]) -> None:
+        if objections and self._means.launchers[0] is not launcher:
+            self._means.launchers.sort(key=lambda other: other is not launcher)
+            self._means.post(Notice(f"Using {launcher.name} from now on. {objections[0]}"))
+
+    def _send_start(self, bookings: list[Booking]) -> None:
+        if self._ready:
+            process, held = self._ready
+            protocol, port = self._means.scheduler
+            scheduler = f"{protocol}://{unparse_host_port(held.route, port)}"
+            probe = [held.route, self._means.leases.port]
+            message = {"op": "start", "workers": bookings, "scheduler": scheduler, "probe": probe}
+            process.write(encode(message))
+
+    def _hear(self, message: dict[str, Any]) -> None:
+        means = self._means
+        match message:
+            case {"op": "output", "name": name, "text": text}:
+                means.logs.add(name, text)
+            case {"op": "died", "name": name, "address": address, "running": running}:
+                if name in self.workers:
+                    means.logs.note_death(name)
+                means.post(Died(address, frozenset(running)))
+            case {"op": "ended", "name": name, "error": error}:
+                del self.workers[name]
+                words = f"Worker {name} {error}. Its log ends:\n{means.logs.tail(name)}"
+                means.logs.retire(name)
+                means.post(Gone((name,), self._fault(words, of_kind=True) if error else None))
+            case {"op": "notice", "text": text}:
+                means.post(Notice(text))
+            case {"op": "threaded", "module": module}:
+                means.threaded.add(module)
+                means.post(Notice(f"Importing {module} starts threads, so each worker imports it."))
+                raise _StartAgain
+
+    def _explain(self, status: int | None, words: str) -> Fault:
+        if status == script.WRONG_PLACE:
+            raise _Unfit(words)
+        if status == script.NO_INTERPRETER:
+            words += "\nCheck `python`."
+        definite = (boot.UNUSABLE, script.NO_INTERPRETER, apptainer.NO_IMAGE)
+        no_interpreter_in_image = "FATAL" in words and (
+            "executable file not found" in words or "stat " in words
+        )
+        of_kind = status in definite or no_interpreter_in_image
+        lasting = of_kind or status == apptainer.MISSING or lease.NO_ROUTE in words
+        return self._fault(words or f"The agent ended with status {status}.", of_kind, lasting)
+
+    def _fault(self, words: str, of_kind: bool = False, lasting: bool = False) -> Fault:
+        error = LaunchError(f"Workers could not be started on {self._node.name}:\n{words}")
+        return Fault(error, of_kind, lasting)
+
+    def _on_lease_dropped(self, node: str, silent: bool) -> None:
+        if silent:
+            self._means.post(NodeLost(self._node.key, "it stopped answering"))

@@ -1,0 +1,100 @@
+"""Every agent of a pool: one for each node and kind of software."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+
+from ..errors import LaunchError
+from ..planning.events import Gone
+from ..planning.kinds import Kind, Software
+from ..planning.ledger import Held, Node, NodeKey, Worker
+from ..planning.setbacks import Fault
+from ..settings.kinds import is_remote
+from ..shell.base import Shell, ShellError, run
+from ..tasks import Tasks
+from . import apptainer, orders, script
+from .agent import Agent, Means
+
+
+class Agents:
+    def __init__(self, means: Means, login: Shell) -> None:
+        """`login` is where images are pulled: unlike nodes, it is likely to reach a registry."""
+        self._means, self._login = means, login
+        self._agents: dict[NodeKey, dict[Software, tuple[Agent, asyncio.Task[None]]]] = {}
+        self._tasks = Tasks()
+
+    async def prepare(self, kind: Kind) -> None:
+        """Pull the kind's image, before any node is paid for."""
+        image, settings = kind.software.image, self._means.settings
+        if not image or not is_remote(image):
+            return
+        text = script.pull_script(settings, image) + "\0"
+        try:
+            reply = await run(self._login, script.login_shell(settings), text, timeout=None)
+        except ShellError as error:
+            raise LaunchError(f"The image {image} could not be pulled: {error}") from None
+        if reply.status not in (0, apptainer.MISSING):  # with no Apptainer here, a node pulls it
+            raise LaunchError(f"The image {image} could not be pulled:\n{reply.stderr[-2000:]}")
+
+    def start(self, held: Held, node: Node, kind: Kind, workers: Sequence[Worker]) -> None:
+        here = self._agents.setdefault(node.key, {})
+        if kind.software not in here:
+            agent = Agent(self._means, held.job_id, node, kind.software)
+            agent.end_at(held.ends_at)
+            task = self._tasks.start(self._run(agent, node.key, kind.software))
+            here[kind.software] = agent, task
+        here[kind.software][0].start([orders.booking(kind, worker) for worker in workers])
+
+    def stop(self, node: NodeKey, name: str) -> None:
+        for agent, _ in self._agents.get(node, {}).values():
+            if name in agent.workers:
+                agent.stop(name)
+
+    def abandon(self, node: NodeKey, kind: Kind, fault: Fault) -> None:
+        """End the kind's agent on that node, with its workers."""
+        if found := self._agents.get(node, {}).pop(kind.software, None):
+            agent, task = found
+            said = self._means.logs.tail(agent.name)
+            error = LaunchError(f"{fault.error}\n{said}".strip())
+            self._bury(agent, Fault(error, fault.of_kind, fault.lasting))
+            task.cancel()
+
+    def retime(self, nodes: Iterable[Node], ends_at: float) -> None:
+        for node in nodes:
+            for agent, _ in self._agents.get(node.key, {}).values():
+                agent.end_at(ends_at)
+
+    def leave(self, node: NodeKey) -> None:
+        """End everything on the node."""
+        tasks = []
+        for agent, task in self._agents.pop(node, {}).values():
+            self._retire_logs(agent)
+            task.cancel()
+            tasks.append(task)
+        self._tasks.start(self._disconnect(node, tasks))
+
+    async def close(self) -> None:
+        for node in list(self._agents):
+            self.leave(node)
+        await self._tasks.wait()
+        await self._means.logs.close()
+
+    async def _run(self, agent: Agent, node: NodeKey, software: Software) -> None:
+        try:
+            fault = await agent.run()
+        except Exception as error:
+            fault = Fault(LaunchError(f"The agent on {node.name} failed: {error!r}"))
+        del self._agents[node][software]
+        self._bury(agent, fault)
+
+    def _bury(self, agent: Agent, fault: Fault | None) -> None:
+        self._retire_logs(agent)
+        self._means.post(Gone(tuple(agent.workers), fault, with_agent=True))
+
+    def _retire_logs(self, agent: Agent) -> None:
+        for name in (*agent.workers, agent.name):
+            self._means.logs.retire(name)
+
+    async def _disconnect(self, node: NodeKey, agents: list[asyncio.Task[None]]) -> None:
+        await asyncio.gather(*agents, return_exceptions=True)
+        for launcher in self._means.launchers:
+            await launcher.forget(node)

@@ -1,0 +1,76 @@
+"""What workers take over from the driver, as they would under sbatch."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import dask.config
+
+from ..network.keys import LOADER_VARIABLE
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# Variables that describe the driver's own job, host or terminal.
+_NOT_INHERITED = re.compile(
+    r"(SLURM|SLURMD|SRUN|SBATCH|SALLOC|PMI|PMIX|SSH|JPY|TMUX|BASH|XDG_SESSION)(_.*)?"
+    r"|HOST|HOSTNAME|TERM|COLORTERM|COLUMNS|LINES|STY|PS[1-4]|PROMPT_COMMAND|DISPLAY|XAUTHORITY"
+    r"|XDG_RUNTIME_DIR|DBUS_SESSION_BUS_ADDRESS|MPLBACKEND|PWD|OLDPWD|SHLVL|_|SHELLOPTS|BASHOPTS"
+    r"|TMOUT|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+    rf"|{LOADER_VARIABLE}|{'|'.join(THREAD_VARIABLES)}"
+)
+_NOT_SENT = ("scheduler", "shuffle", "jobqueue", "labextension", "distributed.comm.tls")
+# Dask's own modules that take a worker longest to import. If the driver has, it will need them.
+_IMPORTED_IF_USED = ("dask.array", "dask.bag", "dask.dataframe")
+
+
+@dataclass(frozen=True)
+class Driver:
+    directory: str = "/"
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    path: tuple[str, ...] = ()
+    config: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    imports: tuple[str, ...] = ()
+
+    def refreshed(self) -> "Driver":
+        """The driver as it is now. Dask settings that were in force earlier are remembered,
+        since people set them in a block around the cluster's creation.
+        """
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name.isidentifier() and name.isascii() and not _NOT_INHERITED.fullmatch(name)
+        }
+        if "SLURM_JOB_ID" in os.environ:
+            environment.pop("TMPDIR", None)
+        directory = self.directory
+        with contextlib.suppress(FileNotFoundError):
+            directory = str(Path.cwd())
+        changed = _changed(dask.config.config, dask.config.merge(*dask.config.defaults), "")
+        return Driver(
+            directory,
+            environment,
+            tuple(os.path.abspath(entry) for entry in sys.path if entry),  # noqa: PTH100
+            dask.config.merge(self.config, changed),
+            ("numpy", "pandas", *(name for name in _IMPORTED_IF_USED if name in sys.modules)),
+        )
+
+
+def _changed(config: Mapping[str, Any], defaults: Any, prefix: str) -> dict[str, Any]:
+    """The settings that are not the defaults and can travel as JSON."""
+    found = {}
+    for key, value in config.items():
+        default = defaults.get(key, ...) if isinstance(defaults, Mapping) else ...
+        if f"{prefix}{key}" in _NOT_SENT:
+            continue
+        if isinstance(value, Mapping):
+            if inner := _changed(value, default, f"{prefix}{key}."):
+                found[key] = inner
+        elif type(value) is not type(default) or value != default:
+            with contextlib.suppress(TypeError, ValueError):
+                found[key] = json.loads(json.dumps(value))
+    return found

@@ -1,0 +1,79 @@
+"""Launchers: the ways to run a command on a node of an allocation."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from ..planning.ledger import Node, NodeKey
+from ..shell.base import Process
+from ..shell.local import LocalShell
+from ..shell.ssh import SshShell
+from ..slurm.client import SlurmClient
+from ..slurm.options import gres
+
+# As little as an ssh login starts with, so that workers do not depend on the launcher.
+_LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "PATH", "LANG")
+
+
+class Launcher(Protocol):
+    name: str
+
+    async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
+        """Raises `ShellError` if the node cannot be reached this way."""
+
+    async def forget(self, node: NodeKey) -> None: ...
+
+
+class SshLauncher:
+    name = "ssh"
+
+    def __init__(self, via: SshShell | None) -> None:
+        self._via = via
+        # By allocation too: a connection belongs to the job that adopted it.
+        self._shells: dict[NodeKey, SshShell] = {}
+
+    async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
+        if node.key not in self._shells:
+            user = self._via.user if self._via else {}
+            self._shells[node.key] = SshShell([node.name, *node.addresses], self._via, **user)
+        return await self._shells[node.key].start(argv)
+
+    async def forget(self, node: NodeKey) -> None:
+        if shell := self._shells.pop(node, None):
+            await shell.close()
+
+
+class SrunLauncher:
+    name = "srun"
+
+    def __init__(self, slurm: SlurmClient) -> None:
+        self._slurm = slurm
+
+    def argv(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> list[str]:
+        # A step does not inherit the GPUs that came with --exclusive, so they are named.
+        return self._slurm.argv(
+            "srun",
+            *(f"--jobid={job_id}", f"--nodelist={node.name}", "--nodes=1", "--ntasks=1"),
+            *("--overlap", "--mem=0", f"--cpus-per-task={node.capacity.cores}", "--cpu-bind=none"),
+            f"--gres={gres(node.capacity.gpus, None) if gpus else 'none'}",
+            *("--mpi=none", "--job-name=agent", "--chdir=/", "--quiet"),
+            f"--export={','.join(_LOGIN_VARIABLES)},SLURM_CONF",
+            *argv,
+        )
+
+    async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
+        return await self._slurm.start(self.argv(job_id, node, argv, gpus))
+
+    async def forget(self, node: NodeKey) -> None:
+        pass
+
+
+class LocalLauncher:
+    name = "local"
+
+    async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
+        names = (*_LOGIN_VARIABLES, "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+        kept = " ".join(f'${{{name}+"{name}=${name}"}}' for name in names)
+        return await LocalShell().start(["bash", "-c", f'exec env -i {kept} "$@"', "bash", *argv])
+
+    async def forget(self, node: NodeKey) -> None:
+        pass

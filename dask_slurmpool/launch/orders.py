@@ -1,0 +1,84 @@
+"""What is written to a new agent's input: its variables, its source and its orders."""
+
+import functools
+import shlex
+import sys
+from collections.abc import Collection
+from importlib import resources
+from typing import Any
+
+import dask.config
+import distributed
+
+from .. import node as node_package
+from ..node.protocol import Booking, Orders, encode
+from ..planning.kinds import Kind, Software
+from ..planning.ledger import Node, Worker
+from ..settings.arguments import DASK_WORKER
+from ..settings.cluster import Settings
+from .driver import Driver
+from .script import start_up_variables
+
+# Each imports only those before it.
+_MODULES = (
+    "boot protocol entropy warm keys hardware network forking worker process reporting keeper agent"
+)
+# A stopped driver reads nothing, and by default a worker gives it up after 30 s.
+_PATIENT = {"distributed": {"comm": {"timeouts": {"tcp": "1h"}}}}
+
+
+def greeting(
+    settings: Settings,
+    software: Software,
+    driver: Driver,
+    node: Node,
+    keys: dict[str, Any] | None,
+    threaded: Collection[str],
+) -> bytes:
+    """`threaded` are modules that have been seen to start threads."""
+    variables = {
+        "python": "{}.{}".format(*sys.version_info),
+        "defaults": start_up_variables(software),
+        "env": dict(software.env),
+    }
+    command = None
+    if settings.worker_command != DASK_WORKER:
+        command = [*shlex.split(settings.worker_command), *settings.worker_args.words]
+    options = {"death_timeout": settings.death_timeout or None, "interface": settings.interface}
+    own_python = not software.image and software.python in ((), (sys.executable,))
+    orders = Orders(
+        distributed=distributed.__version__,
+        config=dask.config.merge(_PATIENT, driver.config),
+        inherited={k: v for k, v in driver.environment.items() if k.startswith("DASK_")},
+        path=list(driver.path) if own_python else [],
+        imports=[name for name in software.imports if name not in threaded],
+        optional_imports=[] if command else [n for n in driver.imports if n not in threaded],
+        late_imports=[name for name in software.imports if name in threaded],
+        keys=keys,
+        key_directory=settings.shared_temp_directory,
+        cores=node.capacity.cores,
+        whole_node=node.whole,
+        gpu_ids=list(node.gpu_ids),
+        output_limit=2**20 if settings.log_directory else 2**14,
+        nanny=settings.nanny,
+        command=command,
+        options={k: v for k, v in options.items() if v} | settings.worker_args.options,
+    )
+    return encode(variables) + encode({"modules": _sources(), "orders": orders})
+
+
+def booking(kind: Kind, worker: Worker) -> Booking:
+    return Booking(
+        name=worker.name,
+        threads=kind.threads,
+        memory=kind.memory_limit,
+        resources=kind.resources,
+        cores=list(worker.cores),
+        gpus=list(worker.gpus),
+    )
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    folder = resources.files(node_package)
+    return {name: (folder / f"{name}.py").read_text("utf-8") for name in _MODULES.split()}

@@ -1,0 +1,30 @@
+"""From the `site` and `launcher` settings to the objects that reach Slurm and its nodes."""
+
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from ..network.leases import LeaseServer
+from ..settings.cluster import Settings
+from ..shell.base import Shell
+from ..shell.local import LocalShell
+from ..shell.ssh import SshShell
+from ..slurm.client import SlurmClient
+from ..slurm.commands import CommandSite
+from ..slurm.local import LocalSite
+from ..slurm.site import Site
+from .launchers import Launcher, LocalLauncher, SrunLauncher, SshLauncher
+
+
+def reach(settings: Settings, leases: LeaseServer) -> tuple[Site, list[Launcher], Shell]:
+    """The site, its launchers in the order to try them, and a shell on its login host."""
+    if settings.site == "local":
+        return LocalSite(), [LocalLauncher()], LocalShell()
+    url = urlsplit(settings.site or "")
+    login = None
+    if url.hostname:
+        given: dict[str, Any] = {"username": unquote(url.username or ""), "port": url.port}
+        login = SshShell([url.hostname], **{name: value for name, value in given.items() if value})
+    slurm = SlurmClient(login or LocalShell(), settings)
+    launchers: list[Launcher] = [SshLauncher(login), SrunLauncher(slurm)]
+    chosen = [launcher for launcher in launchers if settings.launcher in ("auto", launcher.name)]
+    return CommandSite(slurm, settings, leases), chosen, slurm.shell

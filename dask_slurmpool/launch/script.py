@@ -1,0 +1,121 @@
+"""The shell script that takes a login shell on a node as far as the agent's interpreter."""
+
+import inspect
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+
+from ..node import boot
+from ..planning.kinds import Software
+from ..planning.ledger import Node
+from ..settings.cluster import Settings
+from ..shell.base import READ_SCRIPT
+from . import apptainer
+from .driver import THREAD_VARIABLES, Driver
+
+# Exit statuses. The first means that another launcher may do better.
+WRONG_PLACE = 97
+NO_INTERPRETER = 127
+
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+
+
+def login_shell(settings: Settings) -> list[str]:
+    """The command that reads a script from its input and runs it."""
+    return [*settings.shebang, "-l", "-c", READ_SCRIPT]
+
+
+def start_up_variables(software: Software) -> dict[str, str]:
+    """Defaults for what libraries read as they load. The prologue and `env` can change them."""
+    return {
+        **dict.fromkeys(THREAD_VARIABLES, str(software.library_threads)),
+        # What Dask's Nanny sets: memory is given back, and hashes agree between workers.
+        "MALLOC_TRIM_THRESHOLD_": "65536",
+        "PYTHONHASHSEED": "6640",
+        # Otherwise importing pyarrow starts a thread, and the agent could not fork.
+        "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    }
+
+
+def agent_script(
+    settings: Settings, software: Software, driver: Driver, job_id: str, node: Node, lease: str
+) -> str:
+    inherited = {} if software.image else driver.environment
+    job = {"SLURM_JOB_ID": job_id, "SLURM_JOBID": job_id, "SLURMD_NODENAME": node.name}
+    python = software.python or (["python3"] if software.image else [sys.executable])
+    command = shlex.join([*python, "-c", inspect.getsource(boot)])
+    parts = [
+        _check_job(job_id),
+        _guard(lease),
+        _export({**start_up_variables(software), **inherited}),
+        _export(job) if settings.site != "local" else "",
+        f"cd {shlex.quote(driver.directory)} || cd",
+        _prologue(settings),
+        _scratch(settings.local_directory),
+    ]
+    if software.image:
+        parts += [apptainer.find(settings), apptainer.fetch(software.image)]
+        parts += [f"{apptainer.prefix(software)} {command}"]
+    else:
+        parts += [f"exec {command}"]
+    return "\n".join(filter(None, parts))
+
+
+def pull_script(settings: Settings, image: str) -> str:
+    return "\n".join([_prologue(settings), apptainer.find(settings), apptainer.fetch(image)])
+
+
+def _check_job(job_id: str) -> str:
+    # Where ssh logins are adopted, they land in the user's newest job on the node.
+    return (
+        f'[ "${{SLURM_JOB_ID:-{job_id}}}" = {job_id} ] ||\n'
+        f'    {{ echo "The login landed in job $SLURM_JOB_ID, not {job_id}." >&2; '
+        f"exit {WRONG_PLACE}; }}"
+    )
+
+
+def _guard(lease: str) -> str:
+    """Not every site ends a job's ssh processes. This does, even if they are stuck."""
+    return f"""\
+(
+{lease}
+trap '' TERM
+kill -TERM 0
+for _ in $(seq 30); do kill -0 $$ 2>/dev/null && sleep 0.1; done
+kill -KILL 0
+) </dev/null >/dev/null &"""
+
+
+def _export(variables: Mapping[str, str]) -> str:
+    return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
+
+
+def _prologue(settings: Settings) -> str:
+    text = "\n".join(settings.job_script_prologue)
+    return f"eval {shlex.quote(text)} </dev/null >&2" if text else ""
+
+
+def _scratch(directory: str | None) -> str:
+    """Only a leading ~ and plain variables are expanded; the rest is text."""
+    if not directory:
+        return ""
+    directory = re.sub("^~(?=/|$)", "$HOME", directory)
+    checks, word, end = [], "", 0
+    for match in _VARIABLE.finditer(directory):
+        name = match[1] or match[2]
+        complaint = shlex.quote(f"local_directory names ${name}, which is not set on the node.")
+        checks.append(f'[ -n "${{{name}}}" ] || {{ echo {complaint} >&2; exit {WRONG_PLACE}; }}')
+        word += f'{shlex.quote(directory[end : match.start()])}"${{{name}}}"'
+        end = match.end()
+    word += shlex.quote(directory[end:])
+    complaint = "The scratch folder $scratch is unusable. Change local_directory."
+    return "\n".join(
+        [
+            *checks,
+            f"scratch={word}",
+            "case $scratch in /*) ;; *) scratch=$PWD/$scratch ;; esac",
+            f'mkdir -p -- "$scratch" || {{ echo "{complaint}" >&2; exit 1; }}',
+            'export DASK_SLURMPOOL_SCRATCH="$scratch"',
+        ]
+    )

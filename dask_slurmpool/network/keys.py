@@ -1,0 +1,136 @@
+"""TLS keys made for one cluster, and how the same user's other processes find them."""
+
+import datetime
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from distributed import Client
+from distributed.comm import get_address_host_port, resolve_address
+from distributed.security import Security
+from distributed.utils import import_term
+
+from ..errors import SlurmPoolError
+from ..node.keys import unpack
+
+LOADER_VARIABLE = "DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER"
+_LOADER_SETTING = "distributed.client.security-loader"
+_LOADER = f"{__name__}.load"
+
+
+def make() -> Security:
+    """Like `Security.temporary`, with an elliptic key: far quicker to make and to use than RSA."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "dask-internal")])
+    now = datetime.datetime.now(datetime.UTC)
+    certificate = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - datetime.timedelta(days=1),  # nodes' clocks may be behind
+        not_valid_after=now + datetime.timedelta(days=3650),
+    ).sign(key, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    public = certificate.public_bytes(pem).decode()
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    ).decode()
+    return Security(**_for_roles(public, public, private, ("client", "scheduler", "worker")))
+
+
+def pack(security: Security, role: str) -> dict[str, Any] | None:
+    """What a process in that role needs, as text, to be a worker or a client."""
+    tls = security.get_tls_config_for_role(role)
+    if not tls["cert"]:
+        return None
+    authority, certificate, key = (
+        item if item is None or "\n" in item else Path(item).expanduser().read_text()
+        for item in (tls["ca_file"], tls["cert"], tls["key"])
+    )
+    packed = _for_roles(authority, certificate, key, ("client", "worker"))
+    return packed | {"tls_ciphers": tls["ciphers"]}
+
+
+def _for_roles(
+    authority: Any, certificate: Any, key: Any, roles: tuple[str, ...]
+) -> dict[str, Any]:
+    return {
+        "require_encryption": True,
+        "tls_ca_file": authority,
+        **{f"tls_{role}_cert": certificate for role in roles},
+        **{f"tls_{role}_key": key for role in roles},
+    }
+
+
+class _Published:
+    """The key files of this process's open clusters. While there is one, Dask's loader is ours."""
+
+    def __init__(self) -> None:
+        self.files: set[Path] = set()
+        self.other_loader: str | None = None
+
+    def add(self, address: str, security: Security) -> None:
+        if (keys := pack(security, "client")) is None:
+            return
+        file = _key_file(address)
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as private:
+            json.dump(keys, private)
+        Path(private.name).replace(file)
+        if (loader := dask.config.get(_LOADER_SETTING)) != _LOADER:
+            self.other_loader = loader
+        self.files.add(file)
+        dask.config.set({_LOADER_SETTING: _LOADER})
+        os.environ[LOADER_VARIABLE] = _LOADER  # for children that are not forked
+
+    def remove(self, address: str) -> None:
+        if (file := _key_file(address)) not in self.files:
+            return
+        file.unlink(missing_ok=True)
+        self.files.remove(file)
+        if not self.files:
+            dask.config.set({_LOADER_SETTING: self.other_loader})
+            os.environ.pop(LOADER_VARIABLE, None)
+            if self.other_loader:
+                os.environ[LOADER_VARIABLE] = self.other_loader
+
+
+published = _Published()
+
+
+def load(info: dict[str, str]) -> Security | None:
+    """Dask's `security-loader`: the keys for a scheduler's address, if it is a pool's."""
+    if info["address"].startswith("tls://") and (file := _key_file(info["address"])).exists():
+        return unpack(json.loads(file.read_text()))
+    if published.other_loader:
+        return import_term(published.other_loader)(info)  # type: ignore[no-any-return]
+    return None
+
+
+def connect(address_or_scheduler_file: str | os.PathLike[str], **client_arguments: Any) -> Client:
+    """A client for a cluster that another of this user's processes has open."""
+    address = os.fspath(address_or_scheduler_file)
+    if (file := Path(address).expanduser()).is_file():
+        address = json.loads(file.read_text())["address"]
+    elif "://" not in address:
+        if not address.rpartition(":")[2].isdigit():
+            raise SlurmPoolError(f"{address!r} is neither a scheduler's address nor a file.")
+        address = f"tls://{address}"
+    if (security := load({"address": address})) is None and address.startswith("tls://"):
+        raise SlurmPoolError(
+            f"There are no keys for {address} in {_key_file(address).parent}. The cluster is "
+            "closed, is another user's, or runs on a host with another home folder."
+        )
+    return Client(address, security=security, **client_arguments)
+
+
+def _key_file(address: str) -> Path:
+    host, port = get_address_host_port(resolve_address(address))
+    return Path.home() / ".cache" / "dask-slurmpool" / "keys" / f"{host}-{port}.json"

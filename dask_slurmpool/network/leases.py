@@ -1,0 +1,145 @@
+"""The driver's end of leases.
+
+A lease is a TCP connection from a small program (`node/lease.py`) to this server. Whatever runs
+that program cleans up when it returns: a job ends itself, an agent is killed. In the other
+direction, a connection that drops is how the driver hears at once of a lost node.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import secrets
+import shlex
+import socket
+import sys
+import weakref
+from collections.abc import Callable
+
+from ..node import lease as program
+from ..planning.tunables import NODE_SILENCE
+
+NO_PYTHON = "No Python on this node can run the lease"
+_GREETING_SECONDS = 30
+
+# Is given the node, and whether it fell silent rather than hung up.
+OnDrop = Callable[[str, bool], None]
+
+
+class Lease:
+    """One program's worth of connections: one from each node that runs it."""
+
+    def __init__(self, server: "LeaseServer", on_drop: OnDrop, on_take: Callable[[], None]) -> None:
+        self.token = secrets.token_hex(8)
+        self.taken = asyncio.Event()
+        self.route = ""  # the driver's address, as the first node to connect knows it
+        self._server, self._on_drop, self._on_take = server, on_drop, on_take
+        self._holders: dict[str, asyncio.StreamWriter] = {}
+
+    def script(self) -> str:
+        """Shell that holds this lease. Its status is zero if it reached the driver."""
+        return self._server.script(self.token)
+
+    def end_in(self, seconds: float) -> None:
+        for writer in self._holders.values():
+            writer.write(f"{seconds:.1f}\n".encode())
+
+    def close(self) -> None:
+        self._server.leases.pop(self.token, None)
+        for writer in self._holders.values():
+            writer.transport.abort()
+        self._holders.clear()
+
+    async def serve(
+        self, node: str, route: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        if node in self._holders:
+            return
+        self._holders[node] = writer
+        writer.write(b"+")
+        self.route = self.route or route
+        self.taken.set()
+        self._on_take()
+        silent = False
+        try:
+            await reader.read(1)
+        except OSError as error:
+            silent = not isinstance(error, ConnectionError)
+        if self._holders.pop(node, None):
+            self._on_drop(node, silent)
+
+
+class LeaseServer:
+    def __init__(self, seconds: float) -> None:
+        self.routes: list[str] = []  # the driver's addresses, the last to work first
+        self.port = 0
+        self.leases: dict[str, Lease] = {}
+        self._seconds = seconds
+        self._server: asyncio.Server | None = None
+        self._connections: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
+
+    async def open(self, host: str, port: int) -> None:
+        self._server = await asyncio.start_server(self._accept, host, port, backlog=4096)
+        self.port = self._server.sockets[0].getsockname()[1]
+        _open_servers.add(self)
+
+    async def close(self) -> None:
+        _open_servers.discard(self)
+        for lease in list(self.leases.values()):
+            lease.close()
+        if self._server:
+            self._server.close()
+        for writer in self._connections:
+            writer.transport.abort()
+        await asyncio.gather(*self._connections.values())
+
+    def grant(self, on_drop: OnDrop, on_take: Callable[[], None] = lambda: None) -> Lease:
+        lease = Lease(self, on_drop, on_take)
+        self.leases[lease.token] = lease
+        return lease
+
+    def script(self, token: str) -> str:
+        pythons = shlex.join([sys.executable, "python3", "/usr/libexec/platform-python"])
+        arguments = [token, f"{self._seconds:g}", str(self.port), *self.routes]
+        complaint = shlex.quote(f"{NO_PYTHON}. Tried {pythons}.")
+        return (
+            f'for python in {pythons} ""; do command -v "$python" >/dev/null && break; done\n'
+            f'[ -n "$python" ] || echo {complaint} >&2\n'
+            f'"$python" -I -S -c {shlex.quote(inspect.getsource(program))} {shlex.join(arguments)}'
+        )
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._connections[writer] = asyncio.create_task(self._serve(reader, writer))
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            with contextlib.suppress(OSError, ValueError):
+                program.keep_alive(writer.get_extra_info("socket"), NODE_SILENCE)
+                greeting = await asyncio.wait_for(reader.readline(), _GREETING_SECONDS)
+                token, node, route = greeting.decode().split()
+                if token in self.leases and route in self.routes:
+                    self.routes.sort(key=lambda known: known != route)
+                    await self.leases[token].serve(node, route, reader, writer)
+        finally:
+            writer.transport.abort()
+            del self._connections[writer]
+
+    def disown(self) -> None:
+        """In a forked child, let go of the sockets, or leases would outlive the driver."""
+        sockets = [writer.get_extra_info("socket") for writer in self._connections]
+        with socket.socket() as dummy:
+            for inherited in (*sockets, *(self._server.sockets if self._server else ())):
+                if inherited.fileno() >= 0:
+                    os.dup2(dummy.fileno(), inherited.fileno(), inheritable=False)
+
+
+_open_servers: weakref.WeakSet[LeaseServer] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for server in _open_servers:
+        server.disown()
+    _open_servers.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,1 @@
+"""Arguments and Dask's configuration, turned into checked, frozen values."""

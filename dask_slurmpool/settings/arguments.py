@@ -1,0 +1,202 @@
+"""Every setting of a cluster: its reader, its default, and where its value is looked for."""
+
+import dataclasses
+import shlex
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import urlsplit
+
+import dask.config
+import dask_jobqueue  # noqa: F401  It registers the defaults under jobqueue.slurm.
+
+from ..errors import SettingsError, nearest
+from ..planning.tunables import MOST_NODES, MOST_WORKERS
+from . import directives, values, worker_args
+
+COMMANDS = ("salloc", "sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo", "apptainer")
+DASK_WORKER = "distributed.cli.dask_worker"
+MOST_CORES = 100_000
+_OURS = "slurmpool"
+_RENAMED = {
+    "project": "account",
+    "extra": "worker_extra_args",
+    "env_extra": "job_script_prologue",
+    "job_extra": "job_extra_directives",
+    "header_skip": "job_directives_skip",
+}
+_ELSEWHERE = {
+    "dashboard_address": "pass it as scheduler_options={'dashboard_address': ...}",
+    "host": "pass it as scheduler_options={'host': ...}",
+    "job_cls": "the pool makes its own jobs. To wrap Slurm's commands, use `commands`",
+}
+
+
+def _site(value: Any) -> str:
+    site = values.word(value)
+    url = urlsplit(site)
+    if site != "local" and not (url.scheme in ("ssh", "http", "https") and url.hostname):
+        raise ValueError("give 'local', 'ssh://user@login' or the URL of slurmrestd.")
+    _ = url.port  # raises if it is no port
+    return site
+
+
+def _commands(value: Any) -> dict[str, tuple[str, ...]]:
+    for name in (given := values.mapping(value)).keys() - COMMANDS:
+        raise ValueError(f"{name!r} is not one of {', '.join(COMMANDS)}.{nearest(name, COMMANDS)}")
+    return {name: values.command(command) for name, command in given.items()}
+
+
+def _shell(value: Any) -> tuple[str, ...]:
+    words = shlex.split(values.word(value).removeprefix("#!"))
+    program, *flags = words[1:] if PurePath(words[0]).name == "env" else words
+    if PurePath(program).name not in ("sh", "bash", "zsh"):
+        raise ValueError("the prologue can run in bash or zsh only.")
+    flags = [flag for flag in flags if flag not in ("-l", "--login")]  # it always is a login shell
+    return ("bash" if PurePath(program).name == "sh" else program, *flags)
+
+
+def _token(value: Any) -> Callable[[], str]:
+    return value if callable(value) else partial(values.word, values.word(value))
+
+
+def _security(value: Any) -> Any:
+    return value if hasattr(value, "get_connection_args") else values.flag(value)
+
+
+def _setting(reader: Callable[[Any], Any], default: Any = None) -> Any:
+    return dataclasses.field(default_factory=lambda: default, metadata={"reader": reader})
+
+
+@dataclass(frozen=True, repr=False)
+class Arguments:
+    # One group of workers, as in dask-jobqueue.
+    cores: int | None = _setting(values.whole(1, MOST_CORES))
+    memory: int | None = _setting(values.memory)
+    processes: int | None = _setting(values.whole(1, MOST_CORES))
+    job_cpu: int | None = _setting(values.whole(1, MOST_CORES))
+    job_mem: int | None = _setting(values.slurm_memory)
+    # Kinds, and defaults for them, which `kinds.py` reads.
+    kinds: Mapping[Any, Any] = _setting(values.mapping, {})
+    threads: Any = _setting(values.anything)
+    gpus: Any = _setting(values.anything)
+    image: Any = _setting(values.anything)
+    binds: Any = _setting(values.anything)
+    python: Any = _setting(values.anything)
+    env: Mapping[str, str] = _setting(values.variables, {})
+    imports: Any = _setting(values.anything)
+    queue: Any = _setting(values.anything)
+    job_extra_directives: Mapping[str, str | None] = _setting(directives.parse, {})
+    # Allocations.
+    account: str | None = _setting(values.word)
+    walltime: str = _setting(values.walltime, "00:30:00")
+    job_name: str = _setting(values.word, "dask-worker")
+    job_directives_skip: tuple[str, ...] = _setting(values.texts, ())
+    nodes_per_allocation: int = _setting(values.whole(1, MOST_NODES), 1)
+    exclusive: bool = _setting(values.flag, True)
+    submit: str = _setting(values.choice("auto", "salloc", "sbatch"), "auto")
+    job_id: int | None = _setting(values.whole(1, 2**63))
+    # The pool.
+    n_workers: int = _setting(values.whole(0, MOST_WORKERS), 0)
+    max_nodes: int | None = _setting(values.whole(1, MOST_NODES))
+    idle_timeout: float = _setting(values.seconds(0), 60.0)
+    renew: bool = _setting(values.flag, True)
+    renew_margin: float | None = _setting(values.seconds(1))
+    drain_margin: float | None = _setting(values.seconds(1))
+    lease_timeout: float = _setting(values.seconds(10), 120.0)
+    lease_port: int = _setting(values.whole(0, 65535), 0)
+    start_timeout: float = _setting(values.seconds(1), 600.0)
+    # The site.
+    site: str | None = _setting(_site)
+    token: Callable[[], str] | None = _setting(_token)
+    launcher: str = _setting(values.choice("auto", "ssh", "srun"), "auto")
+    commands: Mapping[str, tuple[str, ...]] = _setting(_commands, {})
+    # Workers.
+    shebang: tuple[str, ...] = _setting(_shell, ("bash",))
+    job_script_prologue: tuple[str, ...] = _setting(values.texts, ())
+    worker_command: str = _setting(values.word, DASK_WORKER)
+    worker_extra_args: tuple[str, ...] = _setting(worker_args.split, ())
+    nanny: bool = _setting(values.flag, True)
+    death_timeout: float = _setting(values.seconds(0), 60.0)
+    local_directory: str | None = _setting(values.text)
+    log_directory: str | None = _setting(values.path)
+    shared_temp_directory: str | None = _setting(values.text)
+    # The scheduler and the network.
+    interface: str | None = _setting(values.word)
+    protocol: str | None = _setting(values.word)
+    security: Any = _setting(_security)
+    scheduler_options: Mapping[str, Any] = _setting(values.mapping, {})
+    scheduler_cls: Any = _setting(values.anything, "distributed.Scheduler")
+    silence_logs: Any = _setting(values.anything, "error")
+
+
+_READERS = {field.name: field.metadata["reader"] for field in dataclasses.fields(Arguments)}
+
+
+def gather(given: Mapping[str, Any], config_name: str | None = None) -> Arguments:
+    """An argument wins over `jobqueue.<config_name>`, and that over `jobqueue.slurmpool`.
+
+    Without a `config_name`, `jobqueue.slurm` is read last.
+    """
+    for name in given.keys() & _ELSEWHERE:
+        if given[name] is not None:
+            raise SettingsError(f"{name} cannot apply: {_ELSEWHERE[name]}.")
+    _refuse_unknown(given.keys() - _ELSEWHERE, "argument")
+    sections = ["slurm", _OURS] if config_name in (None, "slurm") else [_OURS, str(config_name)]
+    found: dict[str, tuple[str, Any]] = {}
+    for section in sections:
+        found |= _named(_section(section, config_name), f"jobqueue.{section}.")
+    found |= _named(given, "")
+    if "kinds" in found and not (given.get("cores") or given.get("memory")):
+        # A site's usual group of workers is no kind of this cluster.
+        found = {k: v for k, v in found.items() if k in given or k not in _GROUP}
+    checked = {}
+    for name, (label, value) in found.items():
+        reader = _READERS[name]
+        if label.endswith(".walltime"):
+            reader = partial(values.walltime, ambiguous_from=60)
+        checked[name] = values.read(label, value, reader)
+    return Arguments(**checked)
+
+
+_GROUP = ("cores", "memory", "processes", "job_cpu", "job_mem")
+
+
+def _section(name: str, config_name: str | None) -> dict[str, Any]:
+    sections = values.read("jobqueue", dask.config.get("jobqueue"), values.mapping)
+    if name == config_name and dask.config.canonical_name(name, sections) not in sections:
+        raise SettingsError(
+            f"config_name={name!r}: Dask's configuration has no jobqueue.{name}."
+            + nearest(name, sections)
+        )
+    content = dask.config.get(f"jobqueue.{name}", None) or {}
+    content = values.read(f"jobqueue.{name}", content, values.mapping)
+    settings = {str(key).replace("-", "_"): value for key, value in content.items()}
+    if "name" in settings:  # dask-jobqueue's spelling
+        settings.setdefault("job_name", settings.pop("name"))
+    if name == _OURS:
+        _refuse_unknown(set(settings), f"setting under jobqueue.{_OURS}")
+    return settings
+
+
+def _named(settings: Mapping[str, Any], prefix: str) -> dict[str, tuple[str, Any]]:
+    """The settings that have a value, each with the name under which the user gave it."""
+    found = {}
+    for old, new in _RENAMED.items():
+        if settings.get(old):
+            warnings.warn(f"{old} has been renamed to {new}.", FutureWarning, stacklevel=5)
+            found[new] = (prefix + old, settings[old])
+    for name, value in settings.items():
+        if name in _READERS and value not in (None, "") and (value or name not in found):
+            found[name] = (prefix + name, value)
+    return found
+
+
+def _refuse_unknown(names: set[str], what: str) -> None:
+    for name in sorted(names - _READERS.keys() - _RENAMED.keys()):
+        known = [*_READERS, "name", "asynchronous", "config_name"]
+        suggestion = nearest({"partition": "queue", "time": "walltime"}.get(name, name), known)
+        raise SettingsError(f"Unknown {what}: {name!r}.{suggestion}")

@@ -1,0 +1,198 @@
+"""The settings of one cluster, checked against each other."""
+
+import dataclasses
+import os
+import secrets
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from distributed.deploy.utils import nprocesses_nthreads
+
+from ..errors import SettingsError
+from ..planning.kinds import Kind, Software
+from ..planning.sizes import Size
+from ..planning.tunables import MOST_NODES
+from . import directives, values, worker_args
+from .arguments import DASK_WORKER, Arguments, gather
+from .kinds import WorkerKind, as_worker_kind, is_remote
+from .worker_args import WorkerArgs
+
+_INHERITED = ("image", "binds", "python", "imports", "queue")
+# Options that hold for every job of a pool.
+_POOL_WIDE = ("job-name", "nodes", "clusters")
+# `worker_extra_args` that repeat an argument.
+_AS_ARGUMENTS = ("nanny", "local_directory", "interface", "protocol")
+
+
+@dataclass(frozen=True, repr=False)
+class Settings(Arguments):
+    pool_name: str = ""  # the name of each of its jobs, and of no other
+    slurm_cluster: str | None = None
+    worker_args: WorkerArgs = dataclasses.field(default_factory=WorkerArgs)
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], config_name: str | None = None) -> "Settings":
+        fields = dict(vars(gather(given, config_name)))
+        options = fields["job_extra_directives"] = dict(fields["job_extra_directives"])
+        fields["job_name"] = options.pop("job-name", None) or fields["job_name"]
+        if "nodes" in options:
+            nodes = values.read("--nodes", options.pop("nodes"), values.whole(1, MOST_NODES))
+            fields["nodes_per_allocation"] = nodes
+        strict = fields["worker_command"] == DASK_WORKER
+        args = values.read(
+            "worker_extra_args",
+            fields["worker_extra_args"],
+            lambda words: worker_args.parse(words, strict),
+        )
+        fields |= {name: args.options.pop(name) for name in _AS_ARGUMENTS if name in args.options}
+        if fields["site"] == "local":
+            fields |= {"max_nodes": 1, "nodes_per_allocation": 1, "exclusive": True}
+        prefix = fields["job_name"].replace(",", "_")  # Slurm's name filters split at commas
+        settings = cls(
+            **fields,
+            pool_name=f"{prefix}-{secrets.token_hex(4)}",
+            slurm_cluster=options.pop("clusters", None),
+            worker_args=args,
+        )
+        settings._check()
+        return settings
+
+    @property
+    def on_this_host(self) -> bool:
+        """Whether the driver can be taken to see the files that nodes see."""
+        return self.site in (None, "local")
+
+    def command(self, name: str) -> tuple[str, ...]:
+        return self.commands.get(name, (name,))
+
+    def first_kinds(self) -> list[Kind]:
+        kinds = [self.kind(name, description) for name, description in self.kinds.items()]
+        if self.cores and self.memory:
+            return [self._group_kind(self.cores, self.memory), *kinds]
+        if self.cores or self.memory or not kinds:
+            raise SettingsError(
+                "You must specify how much cores and memory per job you want to use, for example "
+                f"SlurmCluster(cores={self.cores or 8}, memory='24GB'); or give `kinds`."
+            )
+        return kinds
+
+    def kind(self, name: Any, description: Any, group: int = 1) -> Kind:
+        name = values.read("A kind's name", name, values.word)
+        own = as_worker_kind(name, description)
+        inherited = {
+            field: getattr(self, field)
+            for field in (*_INHERITED, "gpus", "threads")
+            if getattr(own, field) is None
+        }
+        full = dataclasses.replace(own, **inherited, env={**self.env, **(own.env or {})})
+        options = self._options(name, full)
+        asked = values.read("job_extra_directives", options, directives.take_gpus)
+        gpus = full.gpus or 0
+        if asked and full.gpus is None:
+            gpus = _split(f"{asked.number} GPUs", asked.number, group)
+        memory_limit, threads = int(full.memory), full.threads or full.cores
+        if (limit := self.worker_args.memory_limit) not in (None, "auto"):
+            memory_limit = values.read("--memory-limit", limit, values.memory)
+        threads = self.worker_args.threads or threads
+        configured = dask.config.get("distributed.worker.resources", None) or {}
+        return Kind(
+            name=name,
+            size=Size(full.cores, max(int(full.memory), memory_limit), gpus),
+            cores=full.cores,
+            memory_limit=memory_limit,
+            threads=threads,
+            group=group,
+            gpu_type=asked.type if asked and gpus and self.site != "local" else None,
+            source=() if self.site == "local" else tuple(sorted(options.items())),
+            software=self._software(full, max(1, full.cores // threads), gpus > 0),
+            extra_resources=configured | self.worker_args.resources,
+        )
+
+    def _group_kind(self, cores: int, memory: int) -> Kind:
+        group = self.processes or nprocesses_nthreads(cores)[0]
+        # As in dask-jobqueue, cores that do not divide evenly are left unused.
+        if group > cores:
+            raise SettingsError(f"processes={group} is more than cores={cores}.")
+        kind = self.kind("default", {"cores": cores // group, "memory": memory // group}, group)
+        size = kind.size
+        if self.job_cpu:
+            size = size._replace(cores=_split(f"job_cpu={self.job_cpu}", self.job_cpu, group))
+        if self.job_mem:
+            size = size._replace(memory=max(1, self.job_mem // group))
+        return dataclasses.replace(kind, size=size)
+
+    def _options(self, name: str, kind: WorkerKind) -> dict[str, str | None]:
+        own = kind.job_extra_directives
+        extra = dict(self.job_extra_directives) if own is None else directives.parse(own)
+        for option in extra.keys() & _POOL_WIDE:
+            raise SettingsError(f"Kind {name!r}: give --{option} to the cluster, not to one kind.")
+        if kind.queue not in (None, self.queue) and own is None:
+            extra.pop("partition", None)
+        usual = {"partition": kind.queue, "account": self.account, "time": self.walltime}
+        return {
+            option: value
+            for option, value in usual.items()
+            if value and not directives.is_skipped(option, value, self.job_directives_skip)
+        } | extra
+
+    def _software(self, kind: Any, library_threads: int, uses_gpus: bool) -> Software:
+        if kind.image and self.on_this_host and not is_remote(kind.image):
+            if not os.access(kind.image, os.R_OK):
+                raise SettingsError(
+                    f"image={kind.image!r} does not exist or cannot be read. Give the path of a "
+                    "SIF file or a folder, or a URL such as 'docker://...'."
+                )
+        elif kind.binds and not kind.image and not self.binds:
+            raise SettingsError("`binds` are mounts for an image, but no `image` is given.")
+        return Software(
+            image=kind.image,
+            binds=kind.binds or () if kind.image else (),
+            python=kind.python or (),
+            env=tuple(sorted(kind.env.items())),
+            imports=kind.imports or (),
+            library_threads=library_threads,
+            uses_gpus=uses_gpus,
+        )
+
+    def _check(self) -> None:
+        rest = (self.site or "").startswith("http")
+        refusals = {
+            "--clusters must name one Slurm cluster.": "," in (self.slurm_cluster or ""),
+            "job_id cannot apply with site='local'.": self.job_id and self.site == "local",
+            "launcher='srun' needs Slurm's commands, which slurmrestd lacks. Use 'ssh'.": (
+                rest and self.launcher == "srun"
+            ),
+            "submit='salloc' cannot apply at a remote site or with --clusters. Use 'sbatch'.": (
+                self.submit == "salloc" and (self.slurm_cluster or not self.on_this_host)
+            ),
+            "token applies only where `site` is the URL of slurmrestd.": self.token and not rest,
+            "Name no kind 'default' when `cores` and `memory` are given: they define it.": (
+                self.cores and "default" in self.kinds
+            ),
+        }
+        for message, applies in refusals.items():
+            if applies:
+                raise SettingsError(message)
+        if self.site is None and not shutil.which(program := self.command("squeue")[0]):
+            raise SettingsError(
+                f"Slurm's commands are not on this host: {program!r} was not found. Pass "
+                "site='ssh://user@login' or the URL of slurmrestd to reach Slurm elsewhere, or "
+                "site='local' to use this machine as the only node."
+            )
+        if self.log_directory:
+            try:
+                Path(self.log_directory).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise SettingsError(f"log_directory cannot be made: {error}") from None
+
+
+def _split(what: str, total: int, processes: int) -> int:
+    if total % processes:
+        raise SettingsError(
+            f"{what} cannot be split evenly among processes={processes}. Change one of them."
+        )
+    return total // processes

@@ -1,0 +1,138 @@
+"""`WorkerKind`, and how it becomes a kind of one cluster."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from ..errors import SettingsError, nearest
+from ..planning.kinds import Bind
+from . import directives, values
+from .arguments import MOST_CORES
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerKind:
+    """One worker. A field that is left out takes the cluster's argument of the same name.
+
+    Parameters
+    ----------
+    cores, memory, gpus
+        What the ledger books for it.
+    threads
+        Tasks that it runs at once; by default `cores`. OpenMP and BLAS get `cores // threads`.
+    image
+        An Apptainer image: a SIF file, a folder, or a URL such as `docker://...`.
+    binds
+        Mounts for the image: "source", "source:target" or "source:target:ro", or tuples of those.
+    python
+        The interpreter. By default the image's, or without an image the client's own.
+    env
+        Variables, added to the cluster's.
+    imports
+        Modules to import once per node, before workers start.
+    queue, job_extra_directives
+        Where its nodes come from.
+    """
+
+    cores: int
+    memory: int | str
+    gpus: int | None = None
+    threads: int | None = None
+    image: PathLike | None = None
+    binds: Sequence[PathLike | tuple[PathLike, ...]] | None = None
+    python: PathLike | Sequence[str] | None = None
+    env: Mapping[str, str] | None = dataclasses.field(default=None, repr=False, hash=False)
+    imports: Sequence[str] | None = None
+    queue: str | None = None
+    job_extra_directives: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name, reader in _READERS.items():
+            if (value := getattr(self, name)) is not None or name in ("cores", "memory"):
+                object.__setattr__(self, name, values.read(name, value, reader))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_worker_kind, ("", {**vars(self), "env": self.env and dict(self.env)})
+
+
+def as_worker_kind(name: str, description: Any) -> WorkerKind:
+    if isinstance(description, WorkerKind):
+        return description
+    if not isinstance(description, Mapping):
+        raise SettingsError(f"Kind {name!r}: give a WorkerKind, or a dict of its fields.")
+    fields = {str(key).replace("-", "_"): value for key, value in description.items()}
+    for field in fields.keys() - _READERS.keys():
+        raise SettingsError(f"Kind {name!r} has no field {field!r}.{nearest(field, _READERS)}")
+    try:
+        return WorkerKind(**{"cores": None, "memory": None, **fields})  # type: ignore[arg-type]
+    except SettingsError as error:
+        raise SettingsError(f"Kind {name!r}: {error}") from None
+
+
+def is_remote(image: str) -> bool:
+    """Whether Apptainer must build a SIF from `image` before it can be run."""
+    return bool(re.match(r"[a-z]+://|(docker|oci)-archive:|oci:|docker-daemon:", image))
+
+
+def _image(value: Any) -> str:
+    image = values.text(value)
+    if "://" in image:
+        return values.word(image)
+    if is_remote(image) and not image.startswith("docker-daemon:"):
+        transport, _, file = image.partition(":")
+        return f"{transport}:{values.path(file)}"
+    return image if is_remote(image) else values.path(image)
+
+
+def _bind(value: Any) -> Bind:
+    if isinstance(value, Bind):
+        return value
+    parts = value.split(":") if isinstance(value, str) else values.texts(value)
+    if not 1 <= len(parts) <= 3 or not parts[0] or (parts[2:] and parts[2] not in ("ro", "rw")):
+        raise ValueError("write a bind as 'source', 'source:target' or 'source:target:ro'.")
+    source = values.path(parts[0])
+    target = os.path.expanduser(parts[1]) if parts[1:] and parts[1] else source  # noqa: PTH111
+    if not Path(target).is_absolute():
+        raise ValueError(f"the target {target!r} must be an absolute path.")
+    return Bind(source, target, "ro" in parts[2:])
+
+
+def _python(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str) and os.access(values.path(value), os.X_OK) and "/" in value:
+        value = [value]  # a path with spaces in it
+    program, *arguments = values.command(value)
+    return (values.path(program) if "/" in program else program, *arguments)
+
+
+def _imports(value: Any) -> tuple[str, ...]:
+    for name in (names := tuple(map(values.word, values.items(value)))):
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise ValueError(f"{name!r} is not a module's name.")
+    return names
+
+
+def _directives(value: Any) -> tuple[str, ...]:
+    directives.parse(value)
+    return values.texts(value)
+
+
+_READERS: dict[str, Any] = {
+    "cores": values.whole(1, MOST_CORES),
+    "memory": values.memory,
+    "gpus": values.whole(0, 1000),
+    "threads": values.whole(1, MOST_CORES),
+    "image": _image,
+    "binds": lambda value: tuple(map(_bind, values.items(value))),
+    "python": _python,
+    "env": lambda value: MappingProxyType(values.variables(value)),
+    "imports": _imports,
+    "queue": lambda value: ",".join(map(values.word, values.items(value))),
+    "job_extra_directives": _directives,
+}

@@ -1,0 +1,176 @@
+"""Read values as people type them.
+
+Each reader raises ValueError with the cure; `read` adds the setting's name and the value.
+"""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from numbers import Real
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dask.utils import parse_bytes, parse_timedelta
+
+from ..errors import SettingsError, nearest
+
+T = TypeVar("T")
+
+_LEAST_MEMORY = 10**7
+_SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+
+
+def read(name: str, value: Any, reader: Callable[[Any], T]) -> T:
+    try:
+        return reader(value)
+    except SettingsError:
+        raise
+    except ValueError as error:
+        shown = "" if name.endswith(("env", "token")) else f"={value!r}"  # these hold secrets
+        raise SettingsError(f"{name}{shown}: {error}") from None
+
+
+def anything(value: Any) -> Any:
+    return value
+
+
+def whole(least: int, most: int) -> Callable[[Any], int]:
+    def reader(value: Any) -> int:
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not (number.is_integer() and least <= number <= most):
+            raise ValueError(f"give a whole number from {least} to {most:,}.")
+        return int(number)
+
+    return reader
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise ValueError("give True or False.")
+    return word in ("true", "yes", "1")
+
+
+def choice(*choices: str) -> Callable[[Any], str]:
+    def reader(value: Any) -> str:
+        if (word := str(value).strip().lower()) not in choices:
+            raise ValueError(f"give one of {', '.join(choices)}.{nearest(word, choices)}")
+        return word
+
+    return reader
+
+
+def text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, bool) or not isinstance(value, str | Real) or "\0" in str(value):
+        raise ValueError("give text.")
+    return str(value)
+
+
+def word(value: Any) -> str:
+    if not (stripped := text(value).strip()) or not stripped.isprintable():
+        raise ValueError("give one line of text.")
+    return stripped
+
+
+def texts(value: Any) -> tuple[str, ...]:
+    return tuple(text(item) for item in items(value) if item is not None)
+
+
+def items(value: Any) -> list[Any]:
+    """A list, where people also write its only item alone."""
+    if isinstance(value, Mapping):
+        raise ValueError("give a list.")
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def mapping(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("give a dict.")
+    return dict(value)
+
+
+def command(value: Any) -> tuple[str, ...]:
+    """A program and its arguments."""
+    words = shlex.split(value) if isinstance(value, str) else texts(value)
+    if not words:
+        raise ValueError("give a command.")
+    return tuple(os.path.expanduser(word) for word in words)  # noqa: PTH111
+
+
+def path(value: Any) -> str:
+    # Not resolved: a link's target may be mounted elsewhere on the nodes.
+    return os.path.abspath(Path(text(value)).expanduser())  # noqa: PTH100
+
+
+def variables(value: Any) -> dict[str, str]:
+    result = {}
+    for name, content in mapping(value).items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise ValueError(f"{name!r} cannot be a variable's name.")
+        if content is None or isinstance(content, bool):
+            raise ValueError(f"give {name} as text; in YAML, put its value in quotes.")
+        result[name] = text(content)
+    return result
+
+
+def size(value: Any) -> int:
+    """Bytes, as Dask reads them: GB is decimal and GiB is binary."""
+    try:
+        amount = parse_bytes(value) if re.search(r"\d", text(value)) else -1
+    except (ValueError, OverflowError):
+        amount = -1
+    if amount < 0:
+        raise ValueError("give a size such as '16GiB' or '500MB'.")
+    return int(amount)
+
+
+def memory(value: Any) -> int:
+    if (amount := size(value)) < _LEAST_MEMORY:
+        raise ValueError(f"that is {amount:,} bytes. Give a unit, as in '16GiB'.")
+    return amount
+
+
+def slurm_memory(value: Any) -> int:
+    """Bytes, as Slurm reads them: units are binary, and MiB if there is none."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?b?)?", text(value).strip().lower())
+    if not match:
+        raise ValueError("give a size as Slurm takes it, such as '16G'.")
+    return int(float(match[1]) * 1024 ** ("kmgt".index(match[2] or "m") + 1))
+
+
+def seconds(least: float) -> Callable[[Any], float]:
+    def reader(value: Any) -> float:
+        try:
+            duration = float(
+                parse_timedelta(value if isinstance(value, timedelta) else text(value))
+            )
+        except (ValueError, KeyError, IndexError, TypeError):
+            duration = math.nan
+        if not least <= duration < math.inf or not re.search(r"\d", str(value)):
+            raise ValueError(f"give a duration such as '90s' or '5m', of {least:g} s or more.")
+        return duration
+
+    return reader
+
+
+def walltime(value: Any, ambiguous_from: int = 3600) -> str:
+    """A time limit as Slurm takes it. Slurm's own forms keep Slurm's meaning."""
+    if isinstance(value, int) and value >= ambiguous_from:
+        # YAML reads an unquoted 1:30:00 as 5400, and 10:00 as 600.
+        raise ValueError(f"put the time in quotes, as in '1:30:00', or '{value}' for minutes.")
+    if not isinstance(value, timedelta):
+        value = text(value).strip()
+        if _SLURM_TIME.fullmatch(value) or value.upper() in ("UNLIMITED", "INFINITE", "-1"):
+            return str(value)
+        if not re.fullmatch(r"[\d.]+ *[a-zA-Z]+", value):
+            raise ValueError("give a time such as '30' (minutes), '2:00:00', '1-00' or '2h'.")
+    hours, minutes = divmod(math.ceil(seconds(1)(value) / 60), 60)
+    return f"{hours}:{minutes:02}:00"

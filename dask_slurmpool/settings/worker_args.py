@@ -1,0 +1,71 @@
+"""`worker_extra_args`, read by the parser of `dask worker`."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from . import values
+
+_NOT_HERE = {
+    "name": "the pool names its workers",
+    "n_workers": "use `processes`",
+    "scheduler_file": "the pool knows its scheduler",
+    "pid_file": "many workers share a node",
+    "listen_address": "use --worker-port with a range, or `interface`",
+    "contact_address": "use `interface`",
+    "tls_ca_file": "use `security`",
+    "tls_cert": "use `security`",
+    "tls_key": "use `security`",
+}
+_RENAMED = {"nanny_port": "port", "dashboard_prefix": "http_prefix"}
+
+
+@dataclass(frozen=True)
+class WorkerArgs:
+    """`options` go to the Nanny as they are; the other fields are the pool's business."""
+
+    words: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    resources: dict[str, float] = field(default_factory=dict)
+    threads: int | None = None
+    memory_limit: str | None = None
+
+
+def split(value: Any) -> tuple[str, ...]:
+    return tuple(word for line in values.texts(value) for word in shlex.split(line))
+
+
+def parse(words: tuple[str, ...], strict: bool) -> WorkerArgs:
+    """Not `strict`, the words are for another command, and only those that book room are read."""
+    if not words:
+        return WorkerArgs()
+    from distributed.cli.dask_worker import main
+
+    try:
+        context = main.make_context("dask worker", ["-", *words], resilient_parsing=not strict)
+    except click.ClickException as error:
+        raise ValueError(error.format_message()) from None
+    given = {
+        name: value
+        for name, value in context.params.items()
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE and value != ()
+    }
+    del given["scheduler"]
+    resources = _resources(given.pop("resources", ""))
+    threads, memory_limit = given.pop("nthreads", None), given.pop("memory_limit", None)
+    for parameter in main.params if strict else ():
+        if parameter.name in given and parameter.name in _NOT_HERE:
+            raise ValueError(f"{parameter.opts[0]} cannot apply: {_NOT_HERE[parameter.name]}.")
+    options = {_RENAMED.get(name, name): value for name, value in given.items()} if strict else {}
+    return WorkerArgs(words, options, resources, threads, memory_limit)
+
+
+def _resources(text: str) -> dict[str, float]:
+    pairs = (pair.partition("=") for pair in text.replace(",", " ").split())
+    try:
+        return {name: float(amount) for name, _, amount in pairs}
+    except ValueError:
+        raise ValueError("write resources as in '--resources GPU=1,licence=2'.") from None

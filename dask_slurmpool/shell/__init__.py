@@ -1,0 +1,1 @@
+"""Run a command, on this host or over ssh."""

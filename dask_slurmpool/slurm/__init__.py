@@ -1,0 +1,1 @@
+"""Sites: the ways to reach Slurm. `site.py` is the interface that they share."""

@@ -1,0 +1,50 @@
+"""Run Slurm's commands, wherever they are, unswayed by the caller's own job and habits."""
+
+from ..settings.cluster import Settings
+from ..shell.base import Process, Reply, Shell, ShellError, run
+from .site import Unavailable
+
+# Variables of an enclosing job change what srun does, and users' defaults filter what squeue
+# shows and scancel ends. Settings that people keep for sbatch are meant for salloc too.
+_CLEAN = """\
+for name in ${!SLURM_@} ${!SRUN_@} ${!SQUEUE_@} ${!SCANCEL_@} ${!SINFO_@} ${!SCONTROL_@}; do
+  case $name in SLURM_CONF|SLURM_CONF_SERVER|SLURM_JWT|SLURM_CLUSTERS) ;; *) unset $name ;; esac
+done
+for name in ACCOUNT PARTITION QOS RESERVATION CONSTRAINT; do
+  from=SBATCH_$name to=SALLOC_$name
+  [ -z "${!from}" ] || export "$to=${!to:-${!from}}"
+done
+unset SBATCH_WAIT SBATCH_ARRAY_INX
+exec "$@"
+"""
+
+
+class SlurmClient:
+    def __init__(self, shell: Shell, settings: Settings) -> None:
+        self.shell, self._settings = shell, settings
+        # Over ssh, only a login shell is sure to have Slurm on its PATH.
+        self._wrapper = ["bash", "-c" if settings.on_this_host else "-lc", _CLEAN, "bash"]
+
+    def argv(self, command: str, *arguments: str) -> list[str]:
+        cluster = self._settings.slurm_cluster
+        return [
+            *self._settings.command(command),
+            *([f"--clusters={cluster}"] if cluster else []),
+            *arguments,
+        ]
+
+    async def start(self, argv: list[str]) -> Process:
+        return await self.shell.start([*self._wrapper, *argv])
+
+    async def run(self, argv: list[str], stdin: str = "") -> Reply:
+        return await run(self.shell, [*self._wrapper, *argv], stdin)
+
+    async def ask(self, command: str, *arguments: str) -> str:
+        """The command's output, or `Unavailable`."""
+        try:
+            reply = await self.run(self.argv(command, *arguments))
+        except ShellError as error:
+            raise Unavailable(f"{command}: {error}") from error
+        if reply.status:
+            raise Unavailable((reply.stderr or reply.stdout).strip() or f"{command} failed")
+        return reply.stdout

@@ -1,0 +1,112 @@
+"""Read what Slurm's commands print. Lines of other origin, such as a login's, are passed over."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+from ClusterShell.RangeSet import RangeSet
+
+from ..planning.ledger import Node
+from ..planning.offers import NodeClass
+from ..planning.sizes import Size
+from .site import Grant, JobStatus, Unavailable
+
+# Unsized, so that nothing is cut short. The last field of each may hold anything.
+SQUEUE_FORMAT = "%A|%T|%L|%N|%S|%r|%j"
+SINFO_FORMAT = "%P|%c|%m|%G|%h|%N"
+MIB = 2**20
+
+_GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:(,]+))??(?::(\d+))?(?:\(([^)]*)\))?(?=,|$)")
+
+
+def hosts(expression: str) -> frozenset[str]:
+    if expression in ("", "(null)", "n/a"):
+        return frozenset()
+    return frozenset(NodeSet(expression, resolver=RESOLVER_NOGROUP))
+
+
+def duration(text: str) -> float | None:
+    """Seconds in [days-][hours:]minutes:seconds. None for NOT_SET and INVALID."""
+    if text in ("UNLIMITED", "Partition_Limit"):
+        return math.inf
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)):
+        return None
+    return sum(int(n or 0) * s for n, s in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+def gpus(gres: str) -> tuple[int, str | None, tuple[int, ...]]:
+    """Their number, their type if they have one only, and their indices where given."""
+    number, types, indices = 0, set(), []
+    for gpu_type, count, detail in _GPUS.findall(gres):
+        listed = re.fullmatch(r"IDX:([\d,-]+)", detail)
+        here = list(RangeSet(listed[1]).intiter()) if listed else []
+        number += int(count) if count else len(here) or 1
+        indices += here
+        types.add(gpu_type or None)
+    return number, types.pop() if len(types) == 1 else None, tuple(sorted(indices))
+
+
+def squeue(text: str) -> Iterator[tuple[str, str, JobStatus]]:
+    """Each job's id, name and status."""
+    for job_id, state, left, nodes, start, reason, name in _rows(text, SQUEUE_FORMAT):
+        if job_id.isdigit():
+            start = start if start[:1].isdigit() else ""
+            reason = "" if reason == "None" else reason
+            yield job_id, name, JobStatus(state, duration(left), hosts(nodes), reason, start)
+
+
+def sinfo(text: str) -> Iterator[tuple[str, bool, NodeClass]]:
+    """Each partition's name, whether it is the default, and one class of its nodes."""
+    for partition, cpus, memory, gres, sharing, nodes in _rows(text, SINFO_FORMAT):
+        if cpus.isdigit() and memory.isdigit() and (names := hosts(nodes)):
+            number, gpu_type, _ = gpus(gres)
+            capacity = Size(int(cpus), int(memory) * MIB, number)
+            node_class = NodeClass(names, capacity, gpu_type, sharing != "EXCLUSIVE")
+            yield partition.removesuffix("*"), partition.endswith("*"), node_class
+
+
+def granted_nodes(job: str) -> str:
+    """The host list in `scontrol -d show job`."""
+    return ",".join(match[0] for match in _grants(job))
+
+
+def grant(job: str, nodes: str) -> Grant:
+    """From `scontrol -d show job`, and `scontrol -o show node` for the job's nodes."""
+    facts = {_field(line, "NodeName"): line for line in nodes.splitlines()}
+    granted = []
+    for names, cpu_ids, memory, gres in _grants(job):
+        number, gpu_type, indices = gpus(gres)
+        cores = len(RangeSet(cpu_ids))
+        for name in sorted(hosts(names)):
+            line = facts.get(name, "")
+            total = _number(line, "CPUEfctv") or _number(line, "CPUTot") or cores
+            # Where memory is not handed out, a job's due is in proportion to its cores.
+            real = _number(line, "RealMemory") - _number(line, "MemSpecLimit")
+            size = Size(cores, (int(memory) or real * min(cores, total) // total) * MIB, number)
+            addresses = filter(None, (_field(line, "NodeHostName"), _field(line, "NodeAddr")))
+            ids = indices or tuple(range(number))
+            granted.append(Node(name, size, tuple(addresses), gpu_type, ids, cores >= total))
+    if _field(job, "JobState") != "RUNNING" or not granted:
+        raise Unavailable(f"the job is {_field(job, 'JobState') or 'unknown'}, with no nodes")
+    walltime = duration(_field(job, "TimeLimit")) or math.inf
+    return Grant(tuple(granted), walltime, walltime - (duration(_field(job, "RunTime")) or 0))
+
+
+def _grants(job: str) -> list[tuple[str, str, str, str]]:
+    return re.findall(r"^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES(?:_IDX)?=(\S*)", job, re.M)
+
+
+def _field(text: str, name: str) -> str:
+    match = re.search(rf"(?:^|\s){name}=(\S*)", text)
+    return match[1] if match else ""
+
+
+def _number(text: str, name: str) -> int:
+    return int(value) if (value := _field(text, name)).isdigit() else 0
+
+
+def _rows(text: str, format_: str) -> Iterator[list[str]]:
+    separators = format_.count("|")
+    rows = (line.split("|", separators) for line in text.splitlines())
+    return (row for row in rows if len(row) > separators)

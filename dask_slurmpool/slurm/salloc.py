@@ -1,0 +1,104 @@
+"""One salloc process. It lives as long as its job, whose lease it runs through srun."""
+
+import asyncio
+import contextlib
+import math
+import re
+import shlex
+import time
+from collections import deque
+from collections.abc import Callable
+
+import psutil
+
+from ..planning.tunables import COMMAND_TIMEOUT
+from ..settings.cluster import Settings
+from ..shell.base import Process, copy_lines
+from ..shell.local import LocalProcess
+from . import states
+from .site import Unavailable
+
+_JOB_ID = re.compile(r"(?:Pending|Granted) job allocation (\d+)")
+
+
+def lease_step(lease: str, nodes: int, settings: Settings) -> list[str]:
+    """salloc's command. A killed salloc releases nothing, so the nodes must cancel the job."""
+    scancel = shlex.join(settings.command("scancel"))
+    return [
+        *settings.command("srun"),
+        *(f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--job-name=lease"),
+        *("--overlap", "--mem=0", "--gres=none", "--mpi=none", "--input=none", "--export=ALL"),
+        *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
+        *("bash", "-c", f'{lease}\nuntil {scancel} "$SLURM_JOB_ID"; do sleep 5; done'),
+    ]
+
+
+class Salloc:
+    def __init__(self, process: Process, on_exit: Callable[[], None]) -> None:
+        self._process = process
+        self._said: deque[str] = deque(maxlen=30)
+        self._job_id: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._exited_at = math.inf
+        self._listening = asyncio.create_task(self._listen(on_exit))
+
+    @property
+    def words(self) -> str:
+        return "".join(self._said)
+
+    @property
+    def forgettable(self) -> bool:
+        """Whether it exited so long ago that nobody will ask for its words."""
+        return time.monotonic() - self._exited_at > COMMAND_TIMEOUT
+
+    async def job_id(self) -> str:
+        await asyncio.wait([self._job_id], timeout=COMMAND_TIMEOUT)
+        if self._job_id.done() and (job_id := self._job_id.result()):
+            return job_id
+        answered = self._job_id.done()
+        await self._process.end()
+        error = states.failed_submission(self.words)
+        if answered and not isinstance(error, Unavailable):
+            raise error
+        # Never `Unconfirmed`: a job whose salloc has gone is of no use, and is cancelled.
+        raise Unavailable(self.words.strip() or "salloc did not answer")
+
+    def shield_lease(self) -> None:
+        """Kill the child that srun keeps to end its step if srun is killed.
+
+        Otherwise a SIGKILL of everything on this host could take the lease with it, and leave
+        the job running with nothing to end it.
+        """
+        with contextlib.suppress(psutil.Error):
+            for process in self._family():
+                parent = process.parent()
+                if parent and process.name() == parent.name() == "srun" and not process.children():
+                    process.kill()
+
+    async def kill(self) -> None:
+        """End salloc and its srun without a word to Slurm, once the job has been cancelled."""
+        for process in self._family():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        await self._listening
+
+    def _family(self) -> list[psutil.Process]:
+        assert isinstance(self._process, LocalProcess)
+        with contextlib.suppress(psutil.Error):
+            if not self._listening.done():
+                salloc = psutil.Process(self._process.pid)
+                return [salloc, *salloc.children(recursive=True)]
+        return []
+
+    async def _listen(self, on_exit: Callable[[], None]) -> None:
+        streams = self._process.stdout, self._process.stderr
+        await asyncio.gather(*(copy_lines(stream, self._hear) for stream in streams))
+        await self._process.end(grace=1)
+        if not self._job_id.done():
+            self._job_id.set_result(None)
+        self._exited_at = time.monotonic()
+        on_exit()
+
+    def _hear(self, line: str) -> None:
+        self._said.append(line)
+        if not self._job_id.done() and (match := _JOB_ID.search(line)):
+            self._job_id.set_result(match[1])
