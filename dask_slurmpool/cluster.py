@@ -1,0 +1,342 @@
+"""`SlurmCluster`: the interface, and the only place that overrides private cluster methods."""
+
+import asyncio
+import contextlib
+import math
+import time
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from typing import Any
+
+from dask_jobqueue import JobQueueCluster
+from distributed import Adaptive as DaskAdaptive
+from distributed import SpecCluster
+from distributed.core import Status
+from distributed.deploy import Cluster
+from distributed.utils import Log, Logs, NoOpAwaitable, format_dashboard_link
+
+from . import adaptive
+from .errors import SettingsError, SlurmPoolError, nearest
+from .launch.driver import Driver
+from .network import keys, scheduler_setup
+from .planning import events
+from .planning.adapting import Adapt, Budget
+from .planning.kinds import Kind
+from .planning.tunables import MOST_KINDS, MOST_WORKERS
+from .pool.assembly import Assembly
+from .pool.loop import Pool
+from .pool.snapshot import Snapshot
+from .pool.waiting import Wait
+from .scheduling import routing
+from .settings import values
+from .settings.cluster import Settings
+from .settings.kinds import WorkerKind
+from .tasks import Tasks
+
+_open_clusters: "weakref.WeakSet[SlurmCluster]" = weakref.WeakSet()
+
+
+class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
+    """A Dask cluster on a pool of Slurm nodes, which it takes whole and gives back when empty.
+
+    It takes the arguments of `dask_jobqueue.SLURMCluster`, the fields of `WorkerKind` as defaults
+    for every kind, and those below. Each can also be set under `jobqueue.slurmpool` in Dask's
+    configuration; docs/settings.md has them all.
+
+    Parameters
+    ----------
+    kinds
+        Name to `WorkerKind`, or to a dict of its fields.
+    max_nodes, nodes_per_allocation
+        The cap on nodes held or queued, and the nodes in one Slurm job.
+    idle_timeout
+        How long an adaptive pool keeps an empty node.
+    renew
+        Whether an allocation that is in use is replaced before its walltime ends.
+    lease_timeout
+        How soon an allocation ends itself once the driver's host is gone.
+    exclusive
+        False asks for part of a node: one job for each group of `processes` workers.
+    launcher, submit
+        "ssh", "srun" or "auto"; "salloc", "sbatch" or "auto".
+    site
+        "local", "ssh://user@login" or the URL of slurmrestd. By default, this host's Slurm.
+    job_id
+        An allocation that you already have. It is used too, and never cancelled.
+
+    Examples
+    --------
+    >>> with SlurmCluster(cores=4, processes=1, memory="16GiB", account="proj") as cluster:
+    ...     cluster.scale(32)
+    ...     client = cluster.get_client()
+    """
+
+    def __init__(
+        self,
+        n_workers: int | None = None,
+        *,
+        name: str | None = None,
+        asynchronous: bool = False,
+        loop: Any = None,
+        config_name: str | None = None,
+        **settings: Any,
+    ) -> None:
+        self._settings = checked = Settings.read({**settings, "n_workers": n_workers}, config_name)
+        kinds = checked.first_kinds()
+        options, security = scheduler_setup.prepare(checked)
+        self._assembly = Assembly(checked, security, Driver().refreshed())
+        self._pool: Pool | None = None
+        self._kinds: dict[str, Kind] = {}
+        self._wishes: dict[str, int | Adapt | None] = {}
+        self._adapt_options: dict[str | None, dict[str, Any]] = {}
+        self._tasks = Tasks()
+        for kind in kinds:
+            self._add(kind)
+        if checked.n_workers:
+            self._wish((kinds[0].name,), checked.n_workers)
+        try:
+            # Past JobQueueCluster's own, which builds a job script and writes the keys to disk.
+            SpecCluster.__init__(
+                self,
+                scheduler={"cls": checked.scheduler_cls, "options": options},
+                security=security,
+                silence_logs=checked.silence_logs,
+                asynchronous=asynchronous,
+                loop=loop,
+                name=name,
+            )
+        except BaseException:
+            if hasattr(self, "_loop_runner"):
+                self.close()
+                self._loop_runner.stop()
+            raise
+
+    def add_kind(self, name: str, kind: WorkerKind | dict[str, Any]) -> None:
+        """Add a kind of worker. It has none until it is scaled, or `adapt()` covers every kind."""
+        self._require_open()
+        added = self._settings.kind(name, kind)
+        self._add(added)
+        if isinstance(shared := self._wishes.get(""), Adapt):
+            self._wish((added.name,), shared)
+
+    def scale(
+        self,
+        n: int | None = None,
+        jobs: int = 0,
+        memory: str | int | None = None,
+        cores: int | None = None,
+        *,
+        kind: str | None = None,
+    ) -> Any:
+        """Have exactly `n` workers of a kind, by default the first. Returns at once.
+
+        `jobs`, `memory` and `cores` count in groups of `processes` workers, as in dask-jobqueue.
+        Workers that go finish their tasks and hand over their data; at zero they go at once.
+        """
+        chosen, whole = self._kind(kind), values.whole(0, MOST_WORKERS)
+        enough = Budget(
+            0,
+            values.read("cores", cores or 0, values.whole(0, 10**9)),
+            values.read("memory", memory or 0, values.size),
+        ).takes(chosen)
+        groups = max(math.ceil(enough / chosen.group), values.read("jobs", jobs or 0, whole))
+        number = max(0 if n is None else values.read("n", n, whole), groups * chosen.group)
+        if values.read("The number of workers", number, whole):
+            self._require_open()
+        self._wish((chosen.name,), number)
+        return NoOpAwaitable() if self.asynchronous else None
+
+    scale_up = scale
+
+    def adapt(
+        self,
+        Adaptive: type[DaskAdaptive] = DaskAdaptive,
+        *,
+        kind: str | None = None,
+        **options: Any,
+    ) -> adaptive.Adaptation:
+        """Scale with the work: one kind, or every kind within shared bounds.
+
+        Takes `minimum` and `maximum`, each also with `_jobs`, `_cores` or `_memory` after it;
+        `interval`, `wait_count` and `target_duration`. As in Dask, later calls remember them.
+        """
+        self._require_open()
+        first = self._kind(kind)
+        custom = {} if Adaptive is DaskAdaptive else adaptive.take_unknown(options)
+        options = self._adapt_options.get(kind, {}) | options
+        wish = adaptive.read(options, first.group)
+        self._adapt_options[kind] = options
+        least, most = wish.minimum.takes(first), wish.maximum.buys(first)
+        if Adaptive is DaskAdaptive and kind is None:
+            self._wishes[""] = wish  # for kinds that are added later
+            self._wish(tuple(self._kinds), wish)
+        else:
+            self._wish((first.name,), wish)
+        if Adaptive is not DaskAdaptive:
+            own = Adaptive(self, interval=0, minimum=least, maximum=most, **custom)
+            work = adaptive.follow(own, wish, first.name, self._wishes, self._assembly.inbox.post)
+            self.loop.add_callback(self._tasks.start, work)
+        self._adaptive = adaptive.Adaptation(least, most, lambda: self._stop_adapting(wish))
+        return self._adaptive
+
+    def wait_for_workers(
+        self, n_workers: int, timeout: float | str | None = None, *, kind: str | None = None
+    ) -> Any:
+        """Wait until `n_workers` run, of one kind or of all. Raises if they never can."""
+        number = values.read("n_workers", n_workers, values.whole(1, MOST_WORKERS))
+        seconds = values.read("timeout", timeout, values.seconds(0)) if timeout else None
+        name = None if kind is None else self._kind(kind).name
+        if self.asynchronous:
+            return self._wait_for_workers(number, seconds, name)
+        wait = self._wait(number, seconds, name)
+        while not self.sync(wait.is_over):
+            pass
+        return None
+
+    @contextlib.contextmanager
+    def on(self, kind: str) -> Iterator[None]:
+        """Run on that kind whatever is submitted, computed or persisted in this block.
+
+        Delayed values, arrays and bags that are built in it keep the kind afterwards.
+        """
+        with routing.on(self._kind(kind).name):
+            yield
+
+    def get_executor(self, kind: str | None = None) -> Executor:
+        """A `concurrent.futures.Executor` whose calls run on that kind."""
+        resources = {self._kind(kind).name: 1}
+        return self.get_client().get_executor(resources=resources, pure=False)  # type: ignore[no-any-return]
+
+    @property
+    def ledger(self) -> Snapshot:
+        """A read-only snapshot of the pool's allocations, nodes and workers."""
+        return self._pool.snapshot if self._pool else Snapshot()
+
+    def job_script(self, kind: str | None = None) -> str:
+        """The commands that the pool runs to get a node and to start an agent there."""
+        return self._assembly.job_script(self._kind(kind))
+
+    @property
+    def job_header(self) -> str:
+        """The options of the first kind's jobs, as `#SBATCH` lines."""
+        return self._assembly.job_header(self._kind(None))
+
+    @property
+    def job_name(self) -> str:
+        """The name of each of this cluster's Slurm jobs."""
+        return self._settings.pool_name
+
+    @property
+    def dashboard_link(self) -> str:
+        server = getattr(self.scheduler, "http_server", None)
+        if server and server.address == "127.0.0.1":
+            return str(format_dashboard_link(server.address, server.port))
+        return str(super().dashboard_link)
+
+    @property
+    def plan(self) -> set[str]:
+        return {worker.name for worker in self.ledger.workers}
+
+    requested = plan
+
+    @property
+    def _supports_scaling(self) -> bool:
+        return True
+
+    def _kind(self, name: str | None) -> Kind:
+        if name is None:
+            return next(iter(self._kinds.values()))
+        if not isinstance(name, str) or name not in self._kinds:
+            known = ", ".join(map(repr, self._kinds))
+            raise SettingsError(
+                f"There is no kind {name!r}. The kinds are {known}.{nearest(name, self._kinds)}"
+            )
+        return self._kinds[name]
+
+    def _add(self, kind: Kind) -> None:
+        if kind.name in self._kinds:
+            raise SettingsError(f"There is a kind {kind.name!r} already. Choose another name.")
+        if len(self._kinds) >= MOST_KINDS:
+            raise SettingsError(f"A cluster can have {MOST_KINDS} kinds at most.")
+        self._kinds[kind.name] = kind
+        self._assembly.inbox.post(events.KindAdded(kind))
+
+    def _wish(self, kinds: tuple[str, ...], wish: int | Adapt | None) -> None:
+        if wish:
+            self._assembly.means.driver = self._assembly.means.driver.refreshed()
+        self._wishes |= dict.fromkeys(kinds, wish)
+        self._assembly.inbox.post(events.Wished(kinds, wish))
+
+    def _stop_adapting(self, wish: Adapt) -> None:
+        if self._wishes.get("") is wish:
+            del self._wishes[""]
+        self._wish(tuple(name for name, its in self._wishes.items() if its is wish), None)
+
+    def _require_open(self) -> None:
+        if self.status in (Status.closing, Status.closed):
+            raise SlurmPoolError("The cluster is closed.")
+
+    def _wait(self, number: int, timeout: float | None, kind: str | None) -> Wait:
+        self._require_open()
+        assert self._pool
+        return Wait(self._pool, number, kind, timeout, self._assembly.work.running)
+
+    async def _wait_for_workers(
+        self, n_workers: int = 0, timeout: float | None = None, kind: str | None = None
+    ) -> None:
+        await self
+        wait = self._wait(n_workers, timeout, kind)
+        while not await wait.is_over():
+            pass
+
+    async def _start(self) -> None:
+        await super()._start()
+        if self._pool is None:
+            try:
+                keys.published.add(self.scheduler_address, self.security)
+                self._pool = await self._assembly.open(self.scheduler, self._close_soon)
+            except BaseException:
+                await self._close()
+                raise
+            _open_clusters.add(self)
+            await self._pool.next_round(at_once=True)
+
+    def _close_soon(self) -> None:
+        if self.status == Status.running:
+            self._closer = asyncio.create_task(self._close())
+
+    async def _close(self) -> None:
+        address = self.scheduler_address
+        try:
+            await self._tasks.cancel()
+            await self._assembly.close()
+        finally:
+            if self.scheduler_comm:
+                keys.published.remove(address)
+                # Asking over the network would hang on a scheduler that has closed by itself.
+                self.scheduler_comm.terminate = self.scheduler.close
+            await super()._close()
+            _open_clusters.discard(self)
+            if not _open_clusters:
+                routing.restore()
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        # Past SpecCluster's, whose timers for lost workers are the recovery loop's business.
+        Cluster._update_worker_status(self, op, msg)
+
+    async def _get_logs(
+        self, cluster: bool = True, scheduler: bool = True, workers: Any = True
+    ) -> Logs:
+        is_open = self.status == Status.running
+        logs: Logs = await super()._get_logs(False, scheduler and is_open, is_open and workers)
+        if cluster:
+            lines = (f"{time.ctime(entry.time)} {entry.text}" for entry in self.ledger.events)
+            logs["Cluster"] = Log("\n".join(lines))
+        for name, text in self._assembly.logs.beyond_dask().items():
+            if workers is True or name in (workers or ()):
+                logs[name] = Log(text)
+        return logs
+
+
+SLURMCluster = SlurmCluster

@@ -1,0 +1,1 @@
+"""The recovery loop, which keeps what exists equal to what is wanted."""

@@ -1,0 +1,283 @@
+"""The pool's dealings with Slurm: one call at a time, the most pressing first.
+
+Being alone, the clerk always knows which jobs are the pool's when a query returns. Any other job
+with the pool's name is a stray, left by a submission that got no answer, and is cancelled.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import random
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..errors import JobRefusedError, LaunchError
+from ..network.leases import NO_PYTHON, Lease, LeaseServer
+from ..node.lease import NO_ROUTE
+from ..planning import tunables
+from ..planning.events import Ended, Granted, NodeLost, Post, Queued, Refused, Retimed
+from ..planning.ledger import NodeKey, Request
+from ..planning.setbacks import Fault, backoff
+from ..slurm import states
+from ..slurm.site import JobStatus, Site, Unavailable, Unconfirmed
+
+logger = logging.getLogger(__name__)
+
+# Slurm counts time in whole seconds, and a query takes a while.
+_SAME_END_SECONDS = 5
+
+
+@dataclass
+class _Job:
+    allocation: int
+    request: Request | None
+    lease: Lease | None  # the user's own job has none
+    id: str | None = None
+    status: JobStatus | None = None
+    running_since: float | None = None
+    nodes: set[str] = field(default_factory=set)  # once it has been described
+    ends_at: float = math.inf
+
+    @property
+    def describable(self) -> bool:
+        started = self.lease.taken.is_set() if self.lease else self.running_since is not None
+        return started and self.id is not None and not self.nodes
+
+
+@dataclass
+class _Pace:
+    """When something is next due, later each time."""
+
+    soonest: float
+    slowest: float
+    due: float = 0
+    attempts: int = 0
+
+    def put_off(self, now: float) -> None:
+        self.due = now + backoff(self.attempts, self.soonest, self.slowest, random.random())
+        self.attempts += 1
+
+    def hasten(self, due: float) -> None:
+        self.due, self.attempts = min(self.due, due), 0
+
+
+class Clerk:
+    def __init__(self, site: Site, leases: LeaseServer, post: Post, start_timeout: float) -> None:
+        self._site, self._leases, self._post = site, leases, post
+        self._start_timeout = start_timeout
+        self._jobs: dict[int, _Job] = {}
+        self._unsent: dict[int, _Job] = {}
+        self._waiting: dict[int, _Job] = {}  # submitted, and not yet described
+        self._unconfirmed: _Job | None = None
+        self._to_cancel: dict[str, Lease | None] = {}
+        self._borrowed: str | None = None
+        self._expect_strays = False
+        self._queries = _Pace(tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST, math.inf)
+        self._submissions = _Pace(tunables.RETRY_SOONEST, tunables.RETRY_SLOWEST)
+        self._other_calls = _Pace(tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST)
+        self._woken = asyncio.Event()
+
+    def submit(self, allocation: int, request: Request) -> None:
+        lease = self._leases.grant(partial(self._on_lease_dropped, allocation), self._woken.set)
+        self._jobs[allocation] = self._unsent[allocation] = _Job(allocation, request, lease)
+        self._woken.set()
+
+    def borrow(self, allocation: int, job_id: str) -> None:
+        self._jobs[allocation] = self._waiting[allocation] = _Job(allocation, None, None, job_id)
+        self._borrowed = job_id
+        self.query_soon(0)
+
+    def release(self, allocation: int) -> None:
+        self._unsent.pop(allocation, None)
+        self._waiting.pop(allocation, None)
+        if (job := self._jobs.pop(allocation, None)) and job.lease:
+            if job.id:
+                self._to_cancel[job.id] = job.lease
+                self._submissions.hasten(self._now())  # a job limit may now allow another
+            else:
+                job.lease.close()
+        self._woken.set()
+
+    def query_soon(self, seconds: float = tunables.QUERY_SOONEST) -> None:
+        self._queries.hasten(self._now() + seconds)
+        self._woken.set()
+
+    async def run(self) -> None:
+        while True:
+            self._woken.clear()
+            # Of calls that are due, the first in the list goes first.
+            agenda, now = self._agenda(), self._now()
+            if call := next((call for due, call in agenda if due <= now), None):
+                await call()
+                continue
+            soonest = min((due for due, _ in agenda), default=math.inf)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(None if math.isinf(soonest) else soonest):
+                    await self._woken.wait()
+
+    def _agenda(self) -> list[tuple[float, Callable[[], Awaitable[None]]]]:
+        agenda: list[tuple[float, Callable[[], Awaitable[None]]]] = []
+        if self._to_cancel:
+            agenda.append((self._other_calls.due, self._cancel))
+        if started := next((job for job in self._waiting.values() if job.describable), None):
+            agenda.append((self._other_calls.due, partial(self._describe, started)))
+        if self._jobs or self._expect_strays:
+            agenda.append((self._queries.due, self._query))
+        if self._unsent and not self._expect_strays and len(self._waiting) < tunables.MOST_QUEUED:
+            agenda.append((self._submissions.due, self._submit_next))
+        return agenda
+
+    async def _submit_next(self) -> None:
+        job = next(iter(self._unsent.values()))
+        assert job.request
+        assert job.lease
+        try:
+            job_id = await self._site.submit(job.request, job.lease.script())
+        except JobRefusedError as error:
+            self._forget(job, Refused(job.allocation, error))
+            await asyncio.sleep(tunables.TICK)  # for the loop to withdraw the kind's others
+        except Unavailable as error:
+            self._unconfirmed = job if isinstance(error, Unconfirmed) else None
+            self._expect_strays = True
+            self._submissions.put_off(self._now())
+            self._queries.due = self._submissions.due
+            self._post(Queued(job.allocation, None, _one_line(error)))
+        else:
+            self._submissions.hasten(0)
+            self._enter(job, job_id)
+
+    def _enter(self, job: _Job, job_id: str) -> None:
+        if self._unsent.pop(job.allocation, None) is None:  # released while it was being sent
+            self._to_cancel[job_id] = None
+            return
+        job.id = job_id
+        self._waiting[job.allocation] = job
+        self._post(Queued(job.allocation, job_id))
+        self.query_soon()
+
+    async def _cancel(self) -> None:
+        jobs = dict(self._to_cancel)
+        try:
+            await self._site.cancel(list(jobs))
+        except Unavailable as error:
+            logger.info("Could not cancel jobs yet: %s", error)
+            self._other_calls.put_off(self._now())
+        else:
+            self._other_calls.hasten(0)
+            for job_id in jobs:
+                del self._to_cancel[job_id]
+        for lease in filter(None, jobs.values()):
+            lease.close()  # if Slurm did not hear us, the job now ends itself
+
+    async def _describe(self, job: _Job) -> None:
+        assert job.id
+        asked_at = self._now()
+        try:
+            grant = await self._site.describe(job.id)
+        except Unavailable as error:
+            logger.info("Could not read job %s yet: %s", job.id, error)
+            self._other_calls.put_off(self._now())
+            return
+        self._other_calls.hasten(0)
+        if self._waiting.pop(job.allocation, None):
+            job.nodes, job.ends_at = {n.name for n in grant.nodes}, asked_at + grant.time_left
+            self._post(Granted(job.allocation, job.id, grant.nodes, grant.walltime, job.ends_at))
+        if not self._waiting and not self._unsent:
+            # All is known, and from here on leases tell of most changes.
+            self._queries.attempts = 30
+            self._queries.put_off(self._now())
+
+    async def _query(self) -> None:
+        asked_at = self._now()
+        self._queries.put_off(asked_at)
+        known = {job.id: job for job in self._jobs.values() if job.id}
+        try:
+            statuses = await self._site.query()
+        except Unavailable as error:
+            logger.info("Slurm's view is unknown: %s", error)
+            return
+        self._sort_out_strays({i: s for i, s in statuses.items() if i not in known})
+        for job_id, job in known.items():
+            if job.allocation in self._jobs:
+                self._compare(job, statuses.get(job_id), asked_at)
+
+    def _sort_out_strays(self, statuses: Mapping[str, JobStatus]) -> None:
+        for job_id, status in statuses.items():
+            ended = states.phase(status.state) == "ended"
+            if ended or job_id in self._to_cancel or job_id == self._borrowed:
+                continue
+            if job := self._unconfirmed:
+                self._unconfirmed = None
+                self._enter(job, job_id)
+            else:
+                self._to_cancel[job_id] = None
+        self._unconfirmed, self._expect_strays = None, False
+
+    def _compare(self, job: _Job, status: JobStatus | None, asked_at: float) -> None:
+        """Tell the loop how Slurm's view of a job differs from ours."""
+        if status is None:
+            return self._end(job, job.status, "Slurm no longer knows it")
+        phase, before, job.status = states.phase(status.state), job.status, status
+        if phase in ("ended", "halted") or (phase == "pending" and job.nodes):
+            self._end(job, status, f"it is {status.state}")
+        elif phase == "pending" and states.never_starts(status.reason) and job.request:
+            refusal = states.refusal(f"it would wait for ever, for the reason {status.reason}.")
+            self._forget(job, Refused(job.allocation, refusal))
+        elif phase == "pending" and status != before:
+            self._post(Queued(job.allocation, job.id, status.reason, status.expected_start))
+        elif phase == "running" and not job.nodes:
+            job.running_since = job.running_since or asked_at
+            if asked_at - job.running_since > self._start_timeout and not job.describable:
+                self._end(job, status, "its lease did not start in time", failed=True)
+        elif phase == "running":
+            self._follow(job, status, asked_at)
+        return None
+
+    def _follow(self, job: _Job, status: JobStatus, asked_at: float) -> None:
+        for name in job.nodes - status.nodes if status.nodes else ():
+            job.nodes.remove(name)
+            self._post(NodeLost(NodeKey(job.allocation, name), "Slurm took it out of the job"))
+        ends_at = job.ends_at if status.time_left is None else asked_at + status.time_left
+        if ends_at != job.ends_at and abs(ends_at - job.ends_at) > _SAME_END_SECONDS:
+            job.ends_at = ends_at
+            self._post(Retimed(job.allocation, ends_at))
+
+    def _end(self, job: _Job, status: JobStatus | None, why: str, failed: bool = False) -> None:
+        assert job.id
+        fault = None
+        if job.lease and not job.lease.taken.is_set():
+            words = self._site.last_words(job.id).strip()
+            failed |= status is not None and status.state == "FAILED"
+            if failed or NO_ROUTE in words or NO_PYTHON in words:
+                tried = ", ".join(f"{host}:{self._leases.port}" for host in self._leases.routes)
+                message = (
+                    f"Job {job.id} never reached the driver, and {why}. Its nodes need Python 3 "
+                    f"and a route to one of {tried}. If a firewall is in the way, open two ports "
+                    f"and name them in `lease_port` and `scheduler_options`.\n{words}"
+                )
+                fault = Fault(LaunchError(message.strip()), lasting=True)
+        nodes = tuple(sorted(status.nodes)) if status else ()
+        self._forget(job, Ended(job.allocation, why, fault, nodes))
+
+    def _forget(self, job: _Job, event: Ended | Refused) -> None:
+        self.release(job.allocation)
+        self._post(event)
+
+    def _on_lease_dropped(self, allocation: int, node: str, silent: bool) -> None:
+        if job := self._jobs.get(allocation):
+            why = "it stopped answering" if silent else "its job was ended"
+            if job.nodes:
+                self._post(NodeLost(NodeKey(allocation, node), why))
+            else:
+                self._forget(job, Ended(allocation, why))
+            self.query_soon()
+
+    @staticmethod
+    def _now() -> float:
+        return asyncio.get_running_loop().time()
+
+
+def _one_line(error: Exception) -> str:
+    return "; ".join(line.strip() for line in str(error).splitlines() if line.strip())

@@ -1,0 +1,219 @@
+"""The recovery loop: observe, plan, act. It alone changes the ledger; events only wake it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from ..errors import LaunchError, SlurmPoolError
+from ..planning import actions, tunables
+from ..planning.actions import Action, Stuck
+from ..planning.adapting import Adapt
+from ..planning.events import Event
+from ..planning.ledger import Held, Holdings
+from ..planning.plan import plan
+from ..planning.setbacks import Fault
+from ..planning.sizes import count
+from ..planning.walltime import Margins
+from ..planning.wishes import wants
+from ..scheduling.workload import Observation
+from ..settings.cluster import Settings
+from ..tasks import Breath
+from .books import Books, Edges
+from .journal import Journal
+from .outlook import Outlook
+from .snapshot import Snapshot
+
+
+class Inbox:
+    """Events on their way to the loop. Any thread may post one."""
+
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque()
+        self.woken = asyncio.Event()
+        self.loop: asyncio.AbstractEventLoop | None = None
+
+    def post(self, event: Event) -> None:
+        self.events.append(event)
+        self.wake()
+
+    def wake(self) -> None:
+        if self.loop and not self.woken.is_set():
+            self.loop.call_soon_threadsafe(self.woken.set)
+
+
+class Pool:
+    def __init__(self, settings: Settings, inbox: Inbox, edges: Edges) -> None:
+        self._settings, self._inbox, self._edges = settings, inbox, edges
+        self.journal = Journal()
+        self._books = Books(edges, self.journal, settings.exclusive)
+        self.outlook = Outlook(settings, self._books.standings, self.journal, edges.work)
+        self.snapshot = Snapshot()
+        self._watchers: list[asyncio.Future[None]] = []
+        self._stopped = False
+
+    async def run(self) -> None:
+        loop = self._inbox.loop = asyncio.get_running_loop()
+        if job_id := self._settings.job_id:
+            own = self._books.ledger.ask(None, loop.time())
+            self._books.ledger.amend(own.id, job_id=str(job_id))
+            self._edges.clerk.borrow(own.id, str(job_id))
+        try:
+            while True:
+                self._inbox.woken.clear()
+                watchers, began = list(self._watchers), time.perf_counter()
+                await self._round(loop.time())
+                self._answer(watchers)
+                # However many events come, most of the time is left to the scheduler.
+                await asyncio.sleep(min(tunables.TICK, 2 * (time.perf_counter() - began)))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(tunables.TICK):
+                        await self._inbox.woken.wait()
+        finally:
+            self._stopped = True
+            self._answer(list(self._watchers))
+            self.journal.meter(Holdings(), loop.time())
+            self.snapshot = self.outlook.snapshot(Holdings(), [], loop.time())
+
+    async def next_round(self, at_once: bool) -> None:
+        """Return after a round that has seen all that was posted before this call."""
+        if not self._stopped:
+            self._watchers.append(watcher := asyncio.get_running_loop().create_future())
+            if at_once:
+                self._inbox.wake()
+            await watcher
+        if self._stopped:
+            raise SlurmPoolError("The cluster is closed.")
+
+    def _answer(self, watchers: Sequence[asyncio.Future[None]]) -> None:
+        del self._watchers[: len(watchers)]
+        for watcher in watchers:
+            if not watcher.done():
+                watcher.set_result(None)
+
+    async def _round(self, now: float) -> None:
+        books, settings, breath = self._books, self._settings, Breath()
+        for _ in range(len(self._inbox.events)):
+            books.enter(self._inbox.events.popleft(), now)
+            await breath()
+        standings = books.standings
+        seen = await self._edges.work.observe(
+            {name: standing.kind for name, standing in standings.items()},
+            [name for name, standing in standings.items() if isinstance(standing.wish, Adapt)],
+        )
+        holdings = await self._holdings(breath)
+        margins = Margins(
+            settings.renew_margin, settings.drain_margin, seen.longest_task, books.queue_wait
+        )
+        self._decide_on_renewal(holdings, seen, margins, now)
+        self._give_up_on_slow_starts(holdings, now)
+        wanted = wants(
+            list(standings.values()),
+            holdings,
+            seen.demand,
+            now,
+            max_nodes=settings.max_nodes,
+            idle_timeout=settings.idle_timeout,
+        )
+        await breath()
+        stuck, acted = [], False
+        for action in plan(
+            holdings,
+            wanted,
+            now,
+            margins=margins,
+            nodes_per_allocation=settings.nodes_per_allocation,
+            load=self._edges.work.load,
+        ):
+            if isinstance(action, Stuck):
+                stuck.append(action)
+            else:
+                self._act(action, now)
+                acted = True
+            await breath()
+        if acted:
+            holdings = await self._holdings(breath)
+            self._inbox.wake()  # a release, for one, may allow a request
+        self.journal.meter(holdings, now)
+        self.outlook.review(holdings, wanted, seen, [] if acted else stuck, now)
+        self.snapshot = self.outlook.snapshot(holdings, wanted, now)
+
+    async def _holdings(self, breath: Breath) -> Holdings:
+        holdings = self._books.ledger.holdings()
+        for node in holdings.nodes:
+            node.tally()  # each changed node's sums are made here, where others can cut in
+            await breath()
+        return holdings
+
+    def _act(self, action: Action, now: float) -> None:
+        ledger, edges = self._books.ledger, self._edges
+        match action:
+            case actions.Ask(request, booked):
+                edges.clerk.submit(ledger.ask(request, now).id, request)
+                offer = self._books.standings[request.kind.name].offer
+                if booked < 0.5 and offer and offer.shareable:
+                    self.journal.warn(
+                        f"Taking a whole node, of which workers will book {booked:.0%}. This "
+                        "partition can share nodes: exclusive=False asks for only what is needed.",
+                        topic="exclusive",
+                    )
+            case actions.Start(key, kind, number):
+                workers, held = (
+                    ledger.book(key, kind, number, now),
+                    ledger.allocations[key.allocation],
+                )
+                assert isinstance(held, Held)
+                edges.agents.start(held, ledger.nodes[key], kind, workers)
+            case actions.Drain(names, at_once, urgent):
+                ledger.move(names, "stopping" if at_once else "draining", now)
+                for name in names:
+                    edges.work.drain(name, at_once, urgent)
+            case actions.MarkIdle(allocation, since):
+                ledger.amend(allocation, idle_since=since)
+            case actions.Release(allocation):
+                if job_id := ledger.allocations[allocation].job_id:
+                    self.journal.note(f"Released job {job_id}.")
+                self._books.release(allocation)
+            case actions.Expire(allocation):
+                workers_left = sum(len(node.workers) for node in ledger.nodes_of(allocation))
+                self.journal.note(
+                    f"Job {ledger.allocations[allocation].job_id} reached its walltime, with "
+                    f"{count(workers_left, 'worker')} left.",
+                    logging.WARNING if workers_left else logging.INFO,
+                )
+                self._books.release(allocation, at_walltime=True)
+
+    def _decide_on_renewal(
+        self, holdings: Holdings, seen: Observation, margins: Margins, now: float
+    ) -> None:
+        books, renew = self._books, self._settings.renew
+        if seen.busy:
+            books.used_at = now
+        ending = [held for held in holdings.held if now >= margins.renew_at(held)]
+        lapsing = {
+            held.id for held in ending if not renew or now - books.used_at >= held.walltime / 4
+        }
+        on_lapsing = {k for n in holdings.nodes if n.allocation in lapsing for k, _ in n.census}
+        for name, standing in books.standings.items():
+            if name in on_lapsing and not standing.lapsed:
+                standing.lapsed = True
+                why = "No task has run for a quarter of the walltime" if renew else "renew=False"
+                back = "New tasks or scale() bring" if renew else "scale() brings"
+                self.journal.warn(
+                    f"{why}, so the nodes of kind {name!r} are not renewed. {back} them back."
+                )
+            elif name not in on_lapsing and seen.busy:
+                standing.lapsed &= not (renew or isinstance(standing.wish, Adapt))
+
+    def _give_up_on_slow_starts(self, holdings: Holdings, now: float) -> None:
+        limit = self._settings.start_timeout
+        for node in holdings.nodes:
+            for (name, state), since in node.changed_at.items():
+                if state in ("starting", "stopping") and now - since > limit:
+                    error = LaunchError(
+                        f"Workers on {node.name} were still {state} after start_timeout={limit:g}s."
+                    )
+                    kind = self._books.standings[name].kind
+                    self._edges.agents.abandon(node.key, kind, Fault(error, lasting=True))

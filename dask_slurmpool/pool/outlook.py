@@ -1,0 +1,137 @@
+"""After each round: how each kind stands, and who must be told that their wait cannot end."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ..errors import SlurmPoolError
+from ..planning.actions import Stuck, Want
+from ..planning.adapting import Adapt
+from ..planning.ledger import Holdings
+from ..planning.sizes import count
+from ..planning.tunables import LONG_WAIT, PATIENCE
+from ..planning.wishes import Standing
+from ..scheduling.workload import Observation, Workload
+from ..settings.arguments import DASK_WORKER
+from ..settings.cluster import Settings
+from . import obstacles
+from .journal import Journal
+from .snapshot import KindStatus, Snapshot
+
+
+class Outlook:
+    def __init__(
+        self,
+        settings: Settings,
+        standings: Mapping[str, Standing],
+        journal: Journal,
+        work: Workload,
+    ) -> None:
+        self._settings, self._standings = settings, standings
+        self._journal, self._work = journal, work
+        self._lasting = obstacles.Lasting()
+        # For each kind that can get no more workers than it has, the reason.
+        self.blocked: dict[str, SlurmPoolError] = {}
+
+    def review(
+        self,
+        holdings: Holdings,
+        wanted: Sequence[Want],
+        seen: Observation,
+        stuck: Sequence[Stuck],
+        now: float,
+    ) -> None:
+        self._lasting.next_round()
+        self.blocked = {}
+        for one in stuck:
+            self._review_room(one, holdings, wanted, seen, now)
+        for name, standing in self._standings.items():
+            if standing.setbacks.failure:
+                self.blocked[name] = standing.setbacks.failure
+            elif standing.lapsed and self._lasting(("lapsed", name), now) >= PATIENCE:
+                self.blocked[name] = obstacles.lapsed(standing)
+        coming = {w.kind.name for w in wanted if w.most and w.kind.name not in self.blocked}
+        for want in wanted:
+            name = want.kind.name
+            if not seen.demand[name].tasks or holdings.live(name) or name in coming:
+                continue
+            if error := self.blocked.get(name):
+                self._work.fail(name, error, spare_general=bool(coming))
+            elif not (coming and want is wanted[0]) and self._lasting(name, now) >= 2 * PATIENCE:
+                self._journal.warn(
+                    f"Tasks are waiting for kind {name!r}, which is to have no workers. "
+                    "They will wait until you call scale() or adapt()."
+                )
+        if seen.unserved and not self._may_offer_more(holdings, coming):
+            self._work.fail(None, obstacles.unserved(seen.unserved, list(self._standings.values())))
+        self._explain_queue(holdings, now)
+
+    def snapshot(self, holdings: Holdings, wanted: Sequence[Want], now: float) -> Snapshot:
+        journal = self._journal
+        return Snapshot(
+            holdings.pending,
+            holdings.held,
+            holdings.nodes,
+            now,
+            {want.kind.name: self._status(want, holdings) for want in wanted},
+            journal.node_seconds,
+            journal.booked_node_seconds,
+            tuple(journal.entries),
+        )
+
+    def _review_room(
+        self,
+        stuck: Stuck,
+        holdings: Holdings,
+        wanted: Sequence[Want],
+        seen: Observation,
+        now: float,
+    ) -> None:
+        name, settings = stuck.kind.name, self._settings
+        unbounded = settings.max_nodes is None
+        error = obstacles.no_room(stuck, holdings, settings.site == "local", unbounded)
+        if unbounded:
+            self._journal.warn(str(error), topic="unbounded")
+        if obstacles.may_yet_make_room(holdings, wanted, seen.demand, name):
+            return
+        if self._lasting(("stuck", name), now) >= PATIENCE:
+            self.blocked[name] = error
+            if not isinstance(self._standings[name].wish, Adapt):
+                self._journal.warn(str(error))
+
+    def _may_offer_more(self, holdings: Holdings, coming: set[str]) -> bool:
+        """A prologue or a command can give workers resources that show only once one has joined."""
+        settings = self._settings
+        opaque = settings.job_script_prologue or settings.worker_command != DASK_WORKER
+        return bool(opaque) and any(not holdings.census[name, "running"] for name in coming)
+
+    def _explain_queue(self, holdings: Holdings, now: float) -> None:
+        for pending in holdings.pending:
+            if (
+                pending.reason
+                and pending.idle_since is None
+                and now - pending.asked_at >= LONG_WAIT
+            ):
+                start = pending.expected_start
+                self._journal.warn(
+                    f"{count(len(holdings.pending), 'job')} waiting for Slurm: {pending.reason}."
+                    + (f" Job {pending.job_id} is expected to start at {start}." if start else ""),
+                    topic=pending.reason,
+                )
+                return
+
+    def _status(self, want: Want, holdings: Holdings) -> KindStatus:
+        kind, census = want.kind, holdings.census
+        standing = self._standings[kind.name]
+        adapt = standing.wish if isinstance(standing.wish, Adapt) else None
+        return KindStatus(
+            size=kind.size,
+            wanted=want.most if adapt else want.ceiling,  # type: ignore[arg-type]
+            queued=max(0, want.worth - holdings.live(kind.name)),
+            starting=census[kind.name, "starting"],
+            running=census[kind.name, "running"],
+            leaving=census[kind.name, "draining"] + census[kind.name, "stopping"],
+            adaptive=adapt is not None,
+            minimum=want.least if adapt else 0,
+            maximum=adapt.maximum.buys(kind) if adapt else math.inf,
+            failure=str(standing.setbacks.failure) if standing.setbacks.failure else None,
+        )

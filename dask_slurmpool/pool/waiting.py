@@ -1,0 +1,55 @@
+"""`wait_for_workers`: one wait, a round at a time."""
+
+import asyncio
+import math
+from collections.abc import Callable
+
+from distributed.exceptions import WorkerStartTimeoutError
+
+from ..planning.tunables import PATIENCE
+from . import obstacles
+from .loop import Pool
+
+
+class Wait:
+    def __init__(
+        self,
+        pool: Pool,
+        number: int,
+        kind: str | None,
+        timeout: float | None,
+        all_running: Callable[[], int],
+    ) -> None:
+        self._pool, self._number, self._kind = pool, number, kind
+        self._timeout, self._all_running = timeout, all_running
+        self._began: float | None = None
+        self._lasting = obstacles.Lasting()
+
+    async def is_over(self) -> bool:
+        """Look once, after the loop's next round. Raises if the wait cannot end well."""
+        pool, clock = self._pool, asyncio.get_running_loop().time
+        first, self._began = self._began is None, self._began or clock()
+        await pool.next_round(at_once=first)
+        kinds = {n: k for n, k in pool.snapshot.kinds.items() if self._kind in (None, n)}
+        running = sum(kind.running for kind in kinds.values())
+        # Workers that the user started by hand count too.
+        others = self._all_running() - sum(k.running + k.leaving for k in kinds.values())
+        others = 0 if self._kind else max(0, others)
+        if running + others >= self._number:
+            return True
+        blocked = {name: error for name, error in pool.outlook.blocked.items() if name in kinds}
+        within_reach = others + sum(
+            max(kind.running + kind.starting, 0 if name in blocked else kind.wanted)
+            for name, kind in kinds.items()
+        )
+        self._lasting.next_round()
+        if within_reach < self._number:
+            for name, error in blocked.items():
+                if kinds[name].wanted or kinds[name].adaptive:
+                    raise type(error)(*error.args)
+            if self._lasting("too few", clock()) >= PATIENCE:
+                adaptive = any(kind.adaptive for kind in kinds.values())
+                raise obstacles.too_few(self._number, within_reach, adaptive)
+        if clock() - self._began >= (self._timeout or math.inf):
+            raise WorkerStartTimeoutError(running, self._number, self._timeout or 0)
+        return False

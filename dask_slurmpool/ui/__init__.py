@@ -1,0 +1,1 @@
+"""Displays of the pool, all drawn from one snapshot of its ledger."""
