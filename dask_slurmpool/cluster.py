@@ -33,6 +33,7 @@ from .settings import values
 from .settings.cluster import Settings
 from .settings.kinds import WorkerKind
 from .tasks import Tasks
+from .ui.ledger import LedgerView
 
 _open_clusters: "weakref.WeakSet[SlurmCluster]" = weakref.WeakSet()
 
@@ -209,9 +210,9 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         return self.get_client().get_executor(resources=resources, pure=False)  # type: ignore[no-any-return]
 
     @property
-    def ledger(self) -> Snapshot:
+    def ledger(self) -> LedgerView:
         """A read-only snapshot of the pool's allocations, nodes and workers."""
-        return self._pool.snapshot if self._pool else Snapshot()
+        return LedgerView.of(self._pool.snapshot if self._pool else Snapshot())
 
     def job_script(self, kind: str | None = None) -> str:
         """The commands that the pool runs to get a node and to start an agent there."""

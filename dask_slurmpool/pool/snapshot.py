@@ -21,6 +21,12 @@ class KindStatus:
     maximum: float = 0
     failure: str | None = None
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """Its workers by state, in the order in which a worker passes through them."""
+        states = "queued", "starting", "running", "leaving"
+        return {state: getattr(self, state) for state in states}
+
 
 class Entry(NamedTuple):
     time: float  # since the epoch

@@ -1,1 +1,1 @@
-"""Displays of the pool, all drawn from one snapshot of its ledger."""
+"""Text, HTML, widget, progress, dashboard page and metrics: all drawn from one snapshot."""

@@ -1,0 +1,21 @@
+"""`dask-slurmpool`, which Dask also offers as `dask slurmpool`."""
+
+from typing import Any
+
+import click
+
+from ..errors import SlurmPoolError
+from .demo import demo
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SlurmPoolError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group("slurmpool", cls=_Commands, commands=[demo])
+def main() -> None:
+    """Try out and set up Dask on a pool of Slurm nodes."""

@@ -1,0 +1,240 @@
+"""A snapshot cut down to what fits on a screen, in words. Text and HTML both draw this."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+from dask.utils import format_bytes
+
+from ..planning.ledger import Held, Node, Pending
+from ..planning.sizes import Size, count
+from ..pool.snapshot import Entry, KindStatus, Snapshot
+
+# With more nodes than this, those that are booked alike share a row.
+MOST_ROWS = 16
+MOST_KINDS_SHOWN = 20
+_MOST_EVENTS = 6
+_MOST_PROBLEMS = 3
+_LONGEST_LIST = 40
+_LONGEST_TEXT = 1500
+
+
+class Segment(NamedTuple):
+    kind: str
+    share: float
+    running: bool
+
+
+class Bar(NamedTuple):
+    label: str
+    segments: tuple[Segment, ...]
+
+
+class KindRow(NamedTuple):
+    name: str
+    size: str
+    target: str
+    status: KindStatus
+
+
+class NodeRow(NamedTuple):
+    number: int
+    names: str
+    jobs: str
+    time_left: str
+    workers: str
+    bars: tuple[Bar | None, ...]  # cores, memory and GPUs, where the node has them
+
+
+class PendingRow(NamedTuple):
+    jobs: str
+    asks: str
+    waited: str
+    reason: str
+
+
+class EventRow(NamedTuple):
+    time: str
+    level: str
+    text: str
+
+
+class View(NamedTuple):
+    figures: tuple[tuple[str, str], ...]  # each a number and what it counts
+    kinds: list[KindRow]
+    kinds_left_out: int
+    failures: list[tuple[str, str]]
+    nodes: list[NodeRow]
+    pending: list[PendingRow]
+    events: list[EventRow]
+
+
+def view(snapshot: Snapshot) -> View:
+    kinds = sorted(snapshot.kinds.items(), key=lambda item: not _in_use(item[1]))
+    shown = dict(kinds[:MOST_KINDS_SHOWN])
+    return View(
+        _figures(snapshot),
+        [
+            KindRow(name, str(status.size), _target(status), status)
+            for name, status in snapshot.kinds.items()
+            if name in shown
+        ],
+        len(kinds) - len(shown),
+        [(name, _cut(status.failure)) for name, status in shown.items() if status.failure],
+        _node_rows(snapshot),
+        _pending_rows(snapshot),
+        _event_rows(snapshot.events),
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds == math.inf:
+        return "no limit"
+    minutes, second = divmod(max(0, int(seconds)), 60)
+    hours, minute = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24} d {hours % 24} h"
+    return f"{hours} h {minute:02} min" if hours else f"{minute} min" if minute else f"{second} s"
+
+
+def _in_use(status: KindStatus) -> bool:
+    return bool(status.wanted or status.running or status.leaving or status.failure)
+
+
+def _figures(snapshot: Snapshot) -> tuple[tuple[str, str], ...]:
+    def figure(number: int, noun: str) -> tuple[str, str]:
+        digits, _, words = count(number, noun).partition(" ")
+        return digits, words
+
+    hours = snapshot.node_seconds / 3600
+    share = snapshot.booked_node_seconds / snapshot.node_seconds if hours else 0
+    return (
+        figure(len(snapshot.nodes), "node"),
+        figure(sum(status.running for status in snapshot.kinds.values()), "worker"),
+        figure(len(snapshot.pending), "pending job"),
+        (f"{hours:,.{3 if hours < 1 else 1}f}", "node-hours used"),
+        (f"{share:.0%}", "of them booked"),
+    )
+
+
+def _target(status: KindStatus) -> str:
+    if not status.adaptive:
+        return f"{status.wanted:,}"
+    if status.maximum == math.inf:
+        return f"adapt from {status.minimum:,}"
+    return f"adapt {status.minimum:,} to {int(status.maximum):,}"
+
+
+def _node_rows(snapshot: Snapshot) -> list[NodeRow]:
+    groups: dict[Hashable, list[Node]] = {}
+    few = len(snapshot.nodes) <= MOST_ROWS
+    for node in snapshot.nodes:
+        alike = node.key if few else (node.capacity, frozenset(node.census.items()))
+        groups.setdefault(alike, []).append(node)
+    rows = sorted(groups.values(), key=lambda nodes: (-len(nodes), nodes[0].name))
+    if len(rows) > MOST_ROWS:
+        rows[MOST_ROWS - 1 :] = [[node for nodes in rows[MOST_ROWS - 1 :] for node in nodes]]
+    held = {allocation.id: allocation for allocation in snapshot.held}
+    return [_node_row(nodes, [held[n.allocation] for n in nodes], snapshot) for nodes in rows]
+
+
+def _node_row(nodes: Sequence[Node], held: Sequence[Held], snapshot: Snapshot) -> NodeRow:
+    """The bars and workers of several nodes are their sums."""
+    capacity, booked = Size(), Size()
+    census: Counter[tuple[str, bool]] = Counter()
+    for node in nodes:
+        capacity, booked = capacity.plus(node.capacity), booked.plus(node.booked)
+        for (kind, state), number in node.census.items():
+            census[kind, state == "running"] += number
+    order = {name: place for place, name in enumerate(snapshot.kinds)}
+    parts = sorted(census, key=lambda part: (order[part[0]], not part[1]))
+    sizes = [snapshot.kinds[part[0]].size.times(census[part]) for part in parts]
+    labels = (
+        f"{booked.cores:,} / {capacity.cores:,}",
+        _bytes_of(booked.memory, capacity.memory),
+        f"{booked.gpus:,} / {capacity.gpus:,}",
+    )
+
+    def bar(which: int) -> Bar:
+        shares = (size[which] / capacity[which] for size in sizes)
+        pairs = zip(parts, shares, strict=True)
+        return Bar(labels[which], tuple(Segment(k, s, runs) for (k, runs), s in pairs if s))
+
+    kinds = dict.fromkeys(kind for kind, _ in parts)
+    workers = ", ".join(f"{census[kind, True] + census[kind, False]:,} {kind}" for kind in kinds)
+    ends = [allocation.ends_at - snapshot.now for allocation in held]
+    return NodeRow(
+        len(nodes),
+        _fold([node.name for node in nodes]),
+        _jobs([allocation.job_id for allocation in held]),
+        " to ".join(dict.fromkeys([duration(min(ends)), duration(max(ends))])),
+        _shorten(workers) or "empty",
+        tuple(bar(which) if total else None for which, total in enumerate(capacity)),
+    )
+
+
+def _bytes_of(part: int, whole: int) -> str:
+    number, unit = format_bytes(whole).split()
+    return f"{float(number) * part / max(whole, 1):.1f} / {float(number):.1f} {unit}"
+
+
+def _fold(names: Sequence[str]) -> str:
+    try:
+        return _shorten(
+            str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP)) if names[1:] else names[0]
+        )
+    except NodeSetException:
+        return _shorten(",".join(names))
+
+
+def _jobs(ids: Sequence[str | None]) -> str:
+    if len(known := set(filter(None, ids))) > 1:
+        return count(len(known), "job")
+    return f"job {known.pop()}" if known else "not submitted"
+
+
+def _pending_rows(snapshot: Snapshot) -> list[PendingRow]:
+    groups: dict[tuple[str, str], list[Pending]] = {}
+    for pending in snapshot.pending:
+        kind = pending.request.kind.name if pending.request else ""
+        groups.setdefault((kind, pending.reason), []).append(pending)
+    rows = []
+    for (kind, reason), jobs in sorted(groups.items(), key=lambda item: -len(item[1]))[:MOST_ROWS]:
+        nodes = sum(job.request.nodes for job in jobs if job.request)
+        start = min((job.expected_start for job in jobs if job.expected_start), default="")
+        rows.append(
+            PendingRow(
+                _jobs([job.job_id for job in jobs]),
+                f"{count(nodes, 'node')} for {kind}" if kind else "your own allocation",
+                duration(snapshot.now - min(job.asked_at for job in jobs)),
+                _cut(reason or "no reason yet") + (f"; expected at {start}" if start else ""),
+            )
+        )
+    return rows
+
+
+def _event_rows(events: Sequence[Entry]) -> list[EventRow]:
+    """The latest few, and before them the latest problems, which routine must not push out."""
+    earlier = [entry for entry in events[:-_MOST_EVENTS] if entry.level >= logging.WARNING]
+    return [
+        EventRow(
+            time.strftime("%H:%M:%S", time.localtime(entry.time)),
+            logging.getLevelName(entry.level).lower(),
+            _cut(entry.text),
+        )
+        for entry in (*earlier[-_MOST_PROBLEMS:], *events[-_MOST_EVENTS:])
+    ]
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _LONGEST_LIST else f"{text[: _LONGEST_LIST - 3]}..."
+
+
+def _cut(text: str) -> str:
+    """A long message has its cause at the start, and a log's last words at the end."""
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n...\n{text[-half:]}"
