@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+BROWSER_VENV := build/browser
 SLURM := containers/slurm
 
-.PHONY: demo demo-slurm test test-long lint bench clean
+.PHONY: demo demo-slurm test test-long test-browser test-packaging lint bench clean
 
 demo: $(VENV)/ready
 	$(BIN)/dask-slurmpool demo --site local
@@ -23,6 +24,13 @@ test: lint
 test-long: $(VENV)/ready
 	tests/run-long
 
+# Needs Chromium. Screenshots are left in build/screenshots.
+test-browser: $(BROWSER_VENV)/ready
+	$(BROWSER_VENV)/bin/pytest tests/browser
+
+test-packaging:
+	PYTHON=$(PYTHON) tests/run-packaging
+
 bench:
 	$(SLURM) up
 	$(SLURM) run python -m benchmarks $(ROWS)
@@ -31,8 +39,10 @@ clean:
 	$(SLURM) down
 	rm -rf $(VENV) build
 
-$(VENV)/ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade 'pip>=25.1'
-	$(BIN)/pip install --quiet --editable '.[dashboard,notebook]' --group dev
+$(VENV)/ready: GROUP := dev
+$(BROWSER_VENV)/ready: GROUP := browser
+$(VENV)/ready $(BROWSER_VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade 'pip>=25.1'
+	$(@D)/bin/pip install --quiet --editable '.[dashboard,notebook]' --group $(GROUP)
 	touch $@

@@ -14,7 +14,7 @@ from distributed import Adaptive as DaskAdaptive
 from distributed import SpecCluster
 from distributed.core import Status
 from distributed.deploy import Cluster
-from distributed.utils import Log, Logs, NoOpAwaitable, format_dashboard_link
+from distributed.utils import Log, Logs, NoOpAwaitable
 
 from . import adaptive
 from .errors import SettingsError, SlurmPoolError, nearest
@@ -33,7 +33,9 @@ from .settings import values
 from .settings.cluster import Settings
 from .settings.kinds import WorkerKind
 from .tasks import Tasks
+from .ui.displays import Displays
 from .ui.ledger import LedgerView
+from .ui.progress import progress
 
 _open_clusters: "weakref.WeakSet[SlurmCluster]" = weakref.WeakSet()
 
@@ -92,6 +94,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         self._wishes: dict[str, int | Adapt | None] = {}
         self._adapt_options: dict[str | None, dict[str, Any]] = {}
         self._tasks = Tasks()
+        self._displays = Displays(self)
         for kind in kinds:
             self._add(kind)
         if checked.n_workers:
@@ -191,8 +194,9 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         if self.asynchronous:
             return self._wait_for_workers(number, seconds, name)
         wait = self._wait(number, seconds, name)
-        while not self.sync(wait.is_over):
-            pass
+        with progress(lambda: self.ledger, number, name) as draw:
+            while not self.sync(wait.is_over):
+                draw()
         return None
 
     @contextlib.contextmanager
@@ -230,10 +234,8 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
 
     @property
     def dashboard_link(self) -> str:
-        server = getattr(self.scheduler, "http_server", None)
-        if server and server.address == "127.0.0.1":
-            return str(format_dashboard_link(server.address, server.port))
-        return str(super().dashboard_link)
+        """The dashboard's address: behind JupyterHub, through its proxy."""
+        return self._displays.access.link
 
     @property
     def plan(self) -> set[str]:
@@ -244,6 +246,12 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
     @property
     def _supports_scaling(self) -> bool:
         return True
+
+    def _repr_html_(self, cluster_status: str | None = None) -> str:
+        return self._displays.html()
+
+    def _widget(self) -> Any:
+        return self._displays.widget()
 
     def _kind(self, name: str | None) -> Kind:
         if name is None:
@@ -301,6 +309,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
                 await self._close()
                 raise
             _open_clusters.add(self)
+            self._displays.open(self.scheduler, self._settings)
             await self._pool.next_round(at_once=True)
 
     def _close_soon(self) -> None:
@@ -318,6 +327,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
                 # Asking over the network would hang on a scheduler that has closed by itself.
                 self.scheduler_comm.terminate = self.scheduler.close
             await super()._close()
+            await self._displays.close()
             _open_clusters.discard(self)
             if not _open_clusters:
                 routing.restore()

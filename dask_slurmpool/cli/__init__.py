@@ -5,7 +5,10 @@ from typing import Any
 import click
 
 from ..errors import SlurmPoolError
+from ..ui.text import printable_lines
 from .demo import demo
+from .doctor import doctor
+from .image import image
 
 
 class _Commands(click.Group):
@@ -13,9 +16,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except SlurmPoolError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(printable_lines(str(error))) from None
 
 
-@click.group("slurmpool", cls=_Commands, commands=[demo])
+@click.group("slurmpool", cls=_Commands, commands=[demo, doctor, image])
 def main() -> None:
     """Try out and set up Dask on a pool of Slurm nodes."""

@@ -1,5 +1,6 @@
 """`dask-slurmpool demo`: two kinds of worker share a node and count primes."""
 
+import logging
 import math
 import time
 from typing import Any
@@ -23,7 +24,7 @@ def demo(arguments: dict[str, Any]) -> None:
     """Run a real computation on a small pool, and print its ledger."""
     cores = CPU_COUNT if arguments.get("site") == "local" else math.inf
     workers = {"sieve": int(max(1, min(_SIEVES, cores - 1))), "tally": int(cores > 1)}
-    defaults = {
+    defaults: dict[str, Any] = {
         "kinds": {
             "sieve": {"cores": 1, "memory": "768MiB"},
             "tally": {"cores": 1, "memory": "512MiB"},
@@ -31,6 +32,8 @@ def demo(arguments: dict[str, Any]) -> None:
         "walltime": "00:10:00",
         "scheduler_options": {"dashboard_address": None},
     }
+    # An error would come twice: from the pool's log, and from the wait that it ends.
+    logging.getLogger("dask_slurmpool").addFilter(lambda record: record.levelno < logging.ERROR)
     with SlurmCluster(**defaults | arguments) as cluster, cluster.get_client() as client:
         began, total = time.monotonic(), sum(workers.values())
         click.echo(f"Starting {count(total, 'worker')}.")

@@ -1,10 +1,12 @@
 """The view as HTML. Templates escape every value."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 
+from .links import Access
 from .view import View
 
 # Told apart with the common kinds of colour blindness, and on white as on black.
@@ -27,6 +29,19 @@ def fill(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
 
 
-def render(view: View, title: str = "Pool", link: str = "", tunnel: str = "") -> str:
-    colours = {kind.name: _COLOURS[at % len(_COLOURS)] for at, kind in enumerate(view.kinds)}
-    return fill("pool.html", view=view, colours=colours, title=title, link=link, tunnel=tunnel)
+def colour(place: int) -> str:
+    """Of the kind at this place among the cluster's."""
+    return _COLOURS[place % len(_COLOURS)]
+
+
+def head(title: str, access: Access) -> str:
+    return fill("head.html", title=title, access=access)
+
+
+def render(view: View) -> str:
+    return fill("pool.html", view=view, colours={k.name: colour(k.place) for k in view.kinds})
+
+
+def page(view: View, pages: Sequence[str]) -> str:
+    """A whole document, with a menu of `pages`, that keeps itself up to date."""
+    return fill("page.html", pool=render(view), pages=pages)

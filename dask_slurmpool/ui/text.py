@@ -1,7 +1,5 @@
 """The view as plain text."""
 
-import itertools
-import textwrap
 from collections.abc import Iterable, Sequence
 
 from .view import Bar, View
@@ -11,10 +9,10 @@ _MARKS = "#=*+%@"
 
 
 def render(view: View) -> str:
-    marks = dict(zip((kind.name for kind in view.kinds), itertools.cycle(_MARKS)))
+    marks = {kind.name: _MARKS[kind.place % len(_MARKS)] for kind in view.kinds}
     kinds = [
         (f"{marks[name]} {name}", size, target, *map("{:,}".format, status.counts.values()))
-        for name, size, target, status in view.kinds
+        for _, name, size, target, status in view.kinds
     ]
     nodes = [
         (
@@ -28,10 +26,12 @@ def render(view: View) -> str:
         "Pool: " + ", ".join(map(" ".join, view.figures)),
         _table(("Kind", "One worker", "Wanted", "Queued", "Starting", "Running", "Leaving"), kinds),
         f"and {view.kinds_left_out} more kinds" if view.kinds_left_out else "",
-        *(_hang(f"Kind {name!r} has failed. {text}", 2) for name, text in view.failures),
+        *(printable_lines(f"Kind {name!r} has failed. {text}", 2) for name, text in view.failures),
         _table(("Node", "Job", "Time left", "Workers", "Cores", "Memory", "GPUs"), nodes),
         _table(("Pending", "Asks for", "Waited", "Slurm's reason"), view.pending),
-        "\n".join(_hang(f"{time} {level:7} {text}", 17) for time, level, text in view.events),
+        "\n".join(
+            printable_lines(f"{time} {level:7} {text}", 17) for time, level, text in view.events
+        ),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -41,8 +41,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def _hang(text: str, indent: int) -> str:
-    return textwrap.indent("\n".join(map(printable, text.split("\n"))), " " * indent).lstrip()
+def printable_lines(text: str, indent: int = 0) -> str:
+    """Lines after the first are indented."""
+    return f"\n{' ' * indent}".join(map(printable, text.split("\n")))
 
 
 def _bar(bar: Bar | None, marks: dict[str, str]) -> str:

@@ -16,7 +16,7 @@ from ..pool.snapshot import Entry, KindStatus, Snapshot
 
 # With more nodes than this, those that are booked alike share a row.
 MOST_ROWS = 16
-MOST_KINDS_SHOWN = 20
+_MOST_KINDS = 20
 _MOST_EVENTS = 6
 _MOST_PROBLEMS = 3
 _LONGEST_LIST = 40
@@ -35,6 +35,7 @@ class Bar(NamedTuple):
 
 
 class KindRow(NamedTuple):
+    place: int  # among all the kinds, so that its colour never changes
     name: str
     size: str
     target: str
@@ -75,12 +76,12 @@ class View(NamedTuple):
 
 def view(snapshot: Snapshot) -> View:
     kinds = sorted(snapshot.kinds.items(), key=lambda item: not _in_use(item[1]))
-    shown = dict(kinds[:MOST_KINDS_SHOWN])
+    shown = dict(kinds[:_MOST_KINDS])
     return View(
         _figures(snapshot),
         [
-            KindRow(name, str(status.size), _target(status), status)
-            for name, status in snapshot.kinds.items()
+            KindRow(place, name, str(status.size), _target(status), status)
+            for place, (name, status) in enumerate(snapshot.kinds.items())
             if name in shown
         ],
         len(kinds) - len(shown),

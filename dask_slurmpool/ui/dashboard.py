@@ -1,0 +1,54 @@
+"""The "Pool" page of Dask's dashboard. It is plain HTML, so it is there without bokeh too."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import dask.config
+from distributed import Scheduler
+from distributed.comm import get_address_host
+from tornado import web
+
+from ..pool.snapshot import Snapshot
+from . import html, links, metrics
+from .view import view
+
+
+class Dashboard:
+    def __init__(
+        self, scheduler: Scheduler, snapshot: Callable[[], Snapshot], prefix: str, at_desk: bool
+    ) -> None:
+        server, application = scheduler.services["dashboard"], scheduler.http_application
+        self._place = server.address, server.port, get_address_host(scheduler.address)
+        self._prefix, self._at_desk = f"{prefix.strip('/')}/".lstrip("/"), at_desk
+        pages = ["pool", "info"]
+        if has_plots := bool(application.applications):
+            from distributed.dashboard.scheduler import template_variables
+
+            # The very list from which Dask's own pages draw their menu.
+            pages = template_variables(scheduler)["pages"]
+            pages.insert(1, "pool")
+        self._first_page = "status" if has_plots else "pool"
+        routes: list[tuple[str, type[web.RequestHandler], dict[str, object]]] = [
+            (f"/{self._prefix}pool", _Page, {"snapshot": snapshot, "pages": pages})
+        ]
+        if metrics.DASKS_ROUTE in dask.config.get("distributed.scheduler.http.routes") and (
+            handler := metrics.handler(snapshot)
+        ):
+            routes.append((f"/{self._prefix}metrics", handler, {"dask_server": scheduler}))
+        application.add_handlers(".*", routes)
+
+    @property
+    def access(self) -> links.Access:
+        return links.access(*self._place, self._prefix + self._first_page, self._at_desk)
+
+
+class _Page(web.RequestHandler):
+    def initialize(self, snapshot: Callable[[], Snapshot], pages: Sequence[str]) -> None:
+        self._snapshot, self._pages = snapshot, pages
+
+    async def get(self) -> None:
+        # A snapshot is frozen, so a thread can draw it while the scheduler carries on.
+        self.write(await asyncio.to_thread(self._draw, self._snapshot()))
+
+    def _draw(self, snapshot: Snapshot) -> str:
+        return html.page(view(snapshot), self._pages)

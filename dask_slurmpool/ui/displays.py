@@ -1,0 +1,65 @@
+"""The displays of one cluster, from its start to its close."""
+
+import asyncio
+from typing import Any
+
+from distributed import Scheduler
+from distributed.core import Status
+
+from ..settings.cluster import Settings
+from ..tasks import Tasks
+from . import html
+from .dashboard import Dashboard
+from .links import Access
+from .view import view
+from .widget import Controlled, Widget
+
+_REFRESH_SECONDS = 1
+
+
+class Displays:
+    def __init__(self, cluster: Controlled) -> None:
+        self._cluster = cluster
+        self._dashboard: Dashboard | None = None
+        self._widget: Widget | None = None
+        self._tasks = Tasks()
+
+    def open(self, scheduler: Scheduler, settings: Settings) -> None:
+        prefix = settings.scheduler_options.get("http_prefix") or ""
+        at_desk = settings.site is not None  # "local", or Slurm is elsewhere
+        self._dashboard = Dashboard(scheduler, lambda: self._cluster.ledger, prefix, at_desk)
+        self._tasks.start(self._keep_fresh())
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        if self._widget:
+            self._widget.refresh()
+
+    @property
+    def access(self) -> Access:
+        return self._dashboard.access if self._dashboard else Access()
+
+    def html(self) -> str:
+        return self._head() + html.render(view(self._cluster.ledger))
+
+    def widget(self) -> Any:
+        """The live view with its controls; none without ipywidgets."""
+        if self._widget is None:
+            try:
+                self._widget = Widget(self._cluster, self._head)
+            except ImportError:
+                return None
+        self._widget.refresh()
+        return self._widget.box
+
+    def _head(self) -> str:
+        title, status = f"SlurmCluster {self._cluster.name}", self._cluster.status
+        if status == Status.running:
+            return html.head(title, self.access)
+        return html.head(f"{title} ({status.name})", Access())
+
+    async def _keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            if self._widget:
+                await asyncio.to_thread(self._widget.refresh)

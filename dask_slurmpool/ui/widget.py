@@ -1,0 +1,95 @@
+"""The live view in a notebook, with controls that scale and adapt each kind."""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from distributed.core import Status
+
+from ..errors import SlurmPoolError
+from ..planning.tunables import MOST_WORKERS
+from ..pool.snapshot import KindStatus, Snapshot
+from . import html
+from .view import view
+
+_OFFERED_MAXIMUM = 8
+
+
+class Controlled(Protocol):
+    """What the displays need of a cluster."""
+
+    name: str
+    status: Status
+
+    @property
+    def ledger(self) -> Snapshot: ...
+
+    def scale(self, n: int, *, kind: str) -> Any: ...
+
+    def adapt(self, *, kind: str, minimum: int, maximum: int) -> Any: ...
+
+
+class Widget:
+    def __init__(self, cluster: Controlled, head: Callable[[], str]) -> None:
+        import ipywidgets
+
+        self._parts, self._cluster, self._draw_head = ipywidgets, cluster, head
+        # The head is apart so that its ssh line stays selected while the rest is redrawn.
+        self._head, self._complaint, self._pool = (ipywidgets.HTML() for _ in range(3))
+        self._controls = ipywidgets.VBox()
+        # Controls come before the view, whose changing height would move them under the mouse.
+        self.box = ipywidgets.VBox([self._head, self._controls, self._complaint, self._pool])
+        self._lock = threading.Lock()
+
+    def refresh(self) -> None:
+        """Any thread may call this."""
+        with self._lock:
+            snapshot, rows = self._cluster.ledger, self._controls.children
+            self._head.value = self._draw_head()
+            self._pool.value = html.render(view(snapshot))
+            new = list(enumerate(snapshot.kinds.items()))[len(rows) :]
+            rows += tuple(self._row(place, name, status) for place, (name, status) in new)
+            self._controls.children = rows if self._cluster.status == Status.running else ()
+
+    def _row(self, place: int, kind: str, status: KindStatus) -> Any:
+        parts, cluster = self._parts, self._cluster
+
+        def number(label: str, value: float, margin: str = "2px") -> Any:
+            return parts.BoundedIntText(
+                value=int(value),
+                max=MOST_WORKERS,
+                description=label,
+                style={"description_width": "initial"},
+                layout={"width": "140px", "margin": margin},
+            )
+
+        def button(label: str, action: Callable[[], object]) -> Any:
+            made = parts.Button(description=label, layout={"width": "72px"})
+            made.on_click(lambda _: self._attempt(action))
+            return made
+
+        most = status.maximum if status.adaptive else math.inf
+        workers = number("Workers", status.wanted)
+        minimum = number("Minimum", status.minimum, "2px 2px 2px 28px")
+        maximum = number(
+            "Maximum", max(status.wanted, _OFFERED_MAXIMUM) if most == math.inf else most
+        )
+        label = html.fill("label.html", kind=kind, colour=html.colour(place))
+        scale = button("Scale", lambda: cluster.scale(workers.value, kind=kind))
+        adapt = button(
+            "Adapt", lambda: cluster.adapt(kind=kind, minimum=minimum.value, maximum=maximum.value)
+        )
+        return parts.HBox(
+            [parts.HTML(label, layout={"width": "120px"}), workers, scale, minimum, maximum, adapt],
+            layout={"flex_flow": "row wrap", "align_items": "center"},
+        )
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        """What a button's callback raises goes to a log that few look at."""
+        try:
+            action()
+        except SlurmPoolError as error:
+            self._complaint.value = html.fill("complaint.html", text=str(error))
+        else:
+            self._complaint.value = ""

@@ -1,0 +1,97 @@
+import socket
+import subprocess
+from typing import NamedTuple
+
+import pytest
+import yaml
+from docker_slurm import NODES, apptainer_missing, site_policy, ssh_refused
+from support import IMAGES, sh
+
+CHECKS = ["submission", "route", "ssh", "srun", "apptainer", "image", "worker"]
+
+
+class Report(NamedTuple):
+    status: int
+    verdicts: list[tuple[str, str]]
+    text: str
+    settings: dict | None
+
+    @property
+    def faults(self):
+        return [check for verdict, check in self.verdicts if verdict == "FAULT"]
+
+
+def doctor(*words):
+    done = subprocess.run(["dask-slurmpool", "doctor", *words], capture_output=True, text=True)
+    assert done.stderr == ""
+    checks, _, advice = done.stdout.partition("\n\n")
+    verdicts = [tuple(line.split()[:2]) for line in checks.splitlines() if line[0] != " "]
+    settings = yaml.safe_load(advice.partition("\n\n")[2])
+    return Report(done.returncode, verdicts, checks, settings and settings["jobqueue"]["slurmpool"])
+
+
+def next_job_id():
+    job = sh("sbatch", "--parsable", "--hold", "--wrap=true")
+    sh("scancel", job)
+    return int(job) + 1
+
+
+def test_a_sound_site_passes_every_check_in_one_job_and_through_one_lease_port():
+    with socket.create_server(("", 0)) as free:
+        port = free.getsockname()[1]
+    first, image = next_job_id(), f"{IMAGES}/worker.sif"
+    report = doctor("--image", image, "--queue=whole", f"--set=lease_port={port}")
+    assert [v for v in report.verdicts if v[0] != "wait"] == [("ok", check) for check in CHECKS]
+    assert report.status == 0
+    assert report.settings == {"image": image, "queue": "whole", "lease-port": port}
+    assert next_job_id() == first + 2
+
+
+def test_where_ssh_is_refused_it_says_so_and_advises_srun():
+    with ssh_refused(*NODES):
+        report = doctor()
+    assert (report.status, report.faults, report.settings) == (0, ["ssh"], {"launcher": "srun"})
+    assert "Permission denied" in report.text
+
+
+def test_where_apptainer_is_missing_it_says_so_and_finds_the_module():
+    with apptainer_missing(*NODES):
+        report = doctor("--image", f"{IMAGES}/worker.sif")
+    assert (report.status, report.faults) == (0, ["apptainer"])
+    assert "Neither apptainer nor singularity is on the PATH" in report.text
+    assert report.settings["job-script-prologue"] == ["module load apptainer"]
+
+
+def test_where_whole_nodes_are_refused_it_advises_part_of_one():
+    with site_policy("no_exclusive"):
+        report = doctor()
+    assert (report.status, report.faults) == (0, ["submission"])
+    assert report.settings == {"exclusive": False}
+
+
+@pytest.mark.parametrize(
+    ("option", "check", "words"),
+    [
+        (f"--image={IMAGES}/python312.sif", "image", "is Python 3.12, but the client runs 3.11"),
+        ("--queue=absent", "submission", "nvalid partition"),
+        ("--set=commands={apptainer: /absent}", "apptainer", "/absent: No such file"),
+    ],
+)
+def test_a_fault_with_no_cure_is_named_and_no_settings_are_printed(option, check, words):
+    report = doctor("--image", f"{IMAGES}/worker.sif", option)
+    assert (report.status, report.faults, report.settings) == (1, [check], None)
+    assert words in report.text
+
+
+def test_a_job_that_cannot_reach_the_driver_is_a_fault_of_the_route():
+    # On a node, this address leads to the node itself.
+    report = doctor("--set=scheduler_options={contact_address: 'tls://127.0.0.1:8786'}")
+    assert (report.status, report.faults) == (1, ["route"])
+    assert "never reached the driver" in report.text
+
+
+def test_it_gives_up_on_a_busy_queue_with_slurms_reason(occupy):
+    occupy("node01")
+    report = doctor("--wait=8s", "--set=job_extra_directives=[--nodelist=node01]")
+    assert (report.status, report.faults) == (1, ["submission"])
+    assert "No node came within 8 s (Resources)" in report.text
