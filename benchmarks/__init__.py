@@ -1,0 +1,1 @@
+"""The pool beside dask-jobqueue, on the Docker Slurm: `python -m benchmarks --help`."""

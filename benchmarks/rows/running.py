@@ -1,0 +1,105 @@
+"""What a cluster costs once it runs."""
+
+import time
+from functools import partial
+from typing import Any
+
+from .. import rig
+from ..clusters import Make, best, grow, opened, pool
+from ..row import POOL, Contender, Gain, Limit, Measure, Row, Values
+
+TLS = "jobqueue with TLS"
+TCP = "jobqueue with plain TCP"
+
+
+def idle(workers: int) -> Values:
+    """The Slurm RPCs of an idle pool, small and large.
+
+    They are those that `sdiag` puts down to the user, in the minute that begins 20 s after the
+    last worker has come. An idle dask-jobqueue asks Slurm nothing, and is not run.
+    """
+    with opened(pool()) as (cluster, client):
+        grow(cluster, client, workers)
+        time.sleep(20)
+        before = rig.rpcs()
+        time.sleep(60)
+        yield "rpcs", rig.rpcs() - before
+
+
+def throughput(make: Make) -> Values:
+    """Tiny tasks and a shuffle, on four one-core workers of one node.
+
+    The workers are few so that they do not crowd the host's cores. After a small round of each
+    job to warm up, 2.6 million rows in 30 partitions, already in memory, are shuffled by a column
+    and counted. Then 3,000 tasks that add one to a number are mapped and gathered. dask-jobqueue
+    is tuned as in `start`, and runs with TLS, as the pool does, and with its default plain TCP.
+    With TLS its scheduler borrows the pool's guard against a fault in Python's `ssl` module,
+    since a worker that it loses is not replaced.
+    """
+    from dask.datasets import timeseries
+    from distributed import wait
+
+    def tasks(number: int) -> float:
+        start = time.perf_counter()
+        results = client.gather(client.map(lambda x: x + 1, range(number), pure=False))
+        seconds = time.perf_counter() - start
+        assert results == list(range(1, number + 1))
+        return number / seconds
+
+    def shuffle(days: int) -> float:
+        dtypes = {"id": int, "x": float, "y": float}
+        frame = timeseries("2000-01-01", f"2000-01-{days + 1:02}", dtypes=dtypes, seed=0).persist()
+        wait(frame)
+        start = time.perf_counter()
+        # Not `len(frame)`, for which the optimizer would skip the shuffle.
+        rows = frame.shuffle("id").map_partitions(len).compute().sum()
+        seconds = time.perf_counter() - start
+        assert rows == days * 86400
+        return seconds
+
+    with opened(make()) as (cluster, client):
+        grow(cluster, client, 4)
+        tasks(100)
+        shuffle(4)
+        yield "shuffle", shuffle(30)
+        yield "tasks", tasks(3000)
+
+
+def _best_with_tls() -> Any:
+    from distributed.security import Security
+
+    from dask_slurmpool.node.keys import hardened
+
+    return best(processes=4, security=hardened(Security.temporary()))
+
+
+IDLE = Row(
+    idle.__doc__,
+    {
+        "64 workers": Contender(partial(idle, 64), slow=True),
+        "1 worker": Contender(partial(idle, 1), slow=True),
+    },
+    {"rpcs": Measure("Slurm RPCs in an idle minute", "RPCs")},
+    tuple(Limit("rpcs", 2, strictly=False, contender=who) for who in ("64 workers", "1 worker")),
+    timeout=240,
+)
+
+THROUGHPUT = Row(
+    throughput.__doc__,
+    {
+        POOL: Contender(partial(throughput, pool)),
+        TLS: Contender(partial(throughput, _best_with_tls)),
+        TCP: Contender(partial(throughput, partial(best, processes=4))),
+    },
+    {
+        "tasks": Measure("Task throughput", "tasks/s", more_is_better=True),
+        "shuffle": Measure("A DataFrame shuffle"),
+    },
+    (
+        Gain("tasks", (TLS,), 0.95),
+        Gain("tasks", (TCP,)),
+        Gain("shuffle", (TLS,), 0.95),
+        Gain("shuffle", (TCP,)),
+    ),
+    timeout=75,
+)

@@ -1,0 +1,109 @@
+"""How soon workers come, and what they cost."""
+
+import time
+from functools import partial
+
+from .. import rig
+from ..clusters import BATCH_SCHED_DELAY, Make, best, grow, opened, pool, usual
+from ..row import BEST, POOL, USUAL, Contender, Gain, Measure, Row, Share, Values
+
+
+def start(make: Make) -> Values:
+    """32 one-core workers, their memory, 32 more, and `close()`.
+
+    The clock runs from `scale(32)` until each worker has run a task that imports pandas. Memory
+    is then the PSS of all the user's processes on the nodes, divided by 32. The same cluster
+    grows to 64 and is closed; that clock stops when Slurm's queue is empty. RPCs are those that
+    `sdiag` puts down to the user, from the constructor to the empty queue. At its best,
+    dask-jobqueue has 16 workers in each job, a forkserver and no worker dashboards. It uses
+    plain TCP, and the pool TLS.
+    """
+    before = rig.rpcs()
+    with opened(make()) as (cluster, client):
+        yield "start", grow(cluster, client, 32)
+        yield "memory", rig.pss() / 32 / 2**20
+        yield "double", grow(cluster, client, 64)
+        client.close()
+        closing = time.perf_counter()
+        cluster.close()
+        rig.wait_for_empty_queue()
+        yield "close", time.perf_counter() - closing
+    yield "rpcs", rig.rpcs() - before
+
+
+def sif(make: Make) -> Values:
+    """32 one-core workers in a SIF.
+
+    As `start`, as far as the memory. dask-jobqueue gets `python="apptainer exec IMAGE python"`.
+    """
+    with opened(make(image=rig.IMAGE)) as (cluster, client):
+        yield "start", grow(cluster, client, 32)
+        yield "memory", rig.pss() / 32 / 2**20
+
+
+def one(make: Make) -> Values:
+    """One worker from nothing, then one more.
+
+    Each clock runs from `scale` until the new worker has run a pandas task. The pool puts the
+    second on the node that it holds; dask-jobqueue submits another job. Slurm is left alone for
+    3 s before each, so that it starts a batch job as soon as it can. At its best, dask-jobqueue
+    forks the job's one worker from its Nanny, with no dashboard.
+    """
+    with opened(make()) as (cluster, client):
+        yield "first", (first := grow(cluster, client, 1))
+        time.sleep(max(1, BATCH_SCHED_DELAY + 1 - first))
+        yield "next", grow(cluster, client, 2)
+
+
+START = Row(
+    start.__doc__,
+    {
+        POOL: Contender(partial(start, pool)),
+        BEST: Contender(partial(start, best)),
+        USUAL: Contender(partial(start, usual), slow=True),
+    },
+    {
+        "start": Measure("scale(32) until each has run a pandas task"),
+        "memory": Measure("Memory (PSS) per worker", "MiB"),
+        "double": Measure("From 32 to 64 workers"),
+        "close": Measure("close() of 64 workers until the queue is empty"),
+        "rpcs": Measure("Slurm RPCs for 64 workers", "RPCs"),
+    },
+    (
+        Gain("start", (BEST,), 6),
+        Gain("start", (BEST,), 4),
+        Gain("start", (USUAL,)),
+        Share("memory", (BEST,), 0.5),
+        Share("memory", (BEST,), 0.65),
+        Gain("close", (BEST,), 1),
+        Gain("rpcs", (USUAL,), 1, strictly=True),
+    ),
+    timeout=600,
+)
+
+SIF = Row(
+    sif.__doc__,
+    {
+        POOL: Contender(partial(sif, pool)),
+        BEST: Contender(partial(sif, best)),
+        USUAL: Contender(partial(sif, usual), slow=True),
+    },
+    {
+        "start": Measure("scale(32) in a SIF"),
+        "memory": Measure("Memory (PSS) per worker in a SIF", "MiB"),
+    },
+    (Gain("start", (BEST,), 4), Gain("start", (USUAL,))),
+    timeout=450,
+)
+
+ONE = Row(
+    one.__doc__,
+    {
+        POOL: Contender(partial(one, pool)),
+        BEST: Contender(partial(one, partial(best, processes=1))),
+        USUAL: Contender(partial(one, usual)),
+    },
+    {"first": Measure("One worker from nothing"), "next": Measure("One more worker")},
+    (Gain("first", (BEST, USUAL), 1), *(Gain("next", (BEST, USUAL), times) for times in (30, 15))),
+    timeout=90,
+)
