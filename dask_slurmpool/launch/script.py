@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from ..node import boot
+from ..node.lease import GUARDED
 from ..planning.kinds import Software
 from ..planning.ledger import Node
 from ..settings.cluster import Settings
@@ -79,6 +80,7 @@ def _guard(lease: str) -> str:
     """Not every site ends a job's ssh processes. This does, even if they are stuck."""
     return f"""\
 (
+export {GUARDED}=$$
 {lease}
 trap '' TERM
 kill -TERM 0

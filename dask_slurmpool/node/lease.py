@@ -11,6 +11,9 @@ import sys
 import time
 
 CONNECT_SECONDS = 3
+POLL_SECONDS = 0.2
+# Names a process; when that has ended, so does the lease.
+GUARDED = "DASK_SLURMPOOL_GUARDED"
 NO_ROUTE = "No route to the driver"
 
 
@@ -37,13 +40,14 @@ def take(token: str, host: str, port: int, seconds: float) -> socket.socket:
 
 def hold(connection: socket.socket) -> None:
     """Each line from the driver is the number of seconds that are left."""
-    deadline = float("inf")
-    while time.monotonic() < deadline:
-        if select.select([connection], [], [], 1)[0]:
-            try:
+    deadline, guarded = float("inf"), int(os.environ.get(GUARDED, os.getpid()))
+    try:
+        while time.monotonic() < deadline:
+            os.kill(guarded, 0)
+            if select.select([connection], [], [], POLL_SECONDS)[0]:
                 deadline = time.monotonic() + float(connection.recv(4096).split()[-1])
-            except (OSError, IndexError):
-                return
+    except (OSError, IndexError):
+        pass
 
 
 def main(token: str, seconds: str, port: str, *hosts: str) -> int:

@@ -1,0 +1,136 @@
+"""Lost allocations, nodes, agents and workers are made good, and the right task is blamed."""
+
+import os
+import signal
+import time
+
+import dask
+import pytest
+from distributed import Event, KilledWorker, get_worker, wait
+from docker_slurm import as_root, controller_down, link_down, power_off, processes_of_user
+from support import eventually, live_jobs, nodes, queue, running, sh, told
+
+
+def slow_square(number):
+    time.sleep(0.25)
+    return number**2
+
+
+@pytest.fixture
+def strict(make):
+    """Makes a cluster where one mark is enough to fail a task."""
+
+    def strict(**arguments):
+        with dask.config.set({"distributed.scheduler.allowed-failures": 0}):
+            cluster, client = make(n_workers=4, **arguments)
+        cluster.wait_for_workers(4)
+        return cluster, client
+
+    return strict
+
+
+def work(client):
+    """Work that is under way, and cannot end until `finish`."""
+    gate = client.submit(lambda: Event("finish").wait(), pure=False)
+    squares = client.map(slow_square, range(40), pure=False)
+    wait(squares, return_when="FIRST_COMPLETED")
+    return client.submit(lambda _, values: sum(values), gate, squares)
+
+
+def finish(total):
+    Event("finish").set()
+    assert total.result() == sum(number**2 for number in range(40))
+
+
+def replaced(cluster, before, seconds):
+    eventually(lambda: len(running(cluster) - before) == 4, seconds, lambda: cluster.ledger)
+
+
+@pytest.mark.parametrize("submit", ["salloc", "sbatch"])
+@pytest.mark.parametrize("node", ["node01", "node07"])
+def test_a_job_that_is_cancelled_from_outside_is_replaced(strict, node, submit):
+    cluster, client = strict(submit=submit, job_extra_directives=[f"--nodelist={node}"])
+    total, before = work(client), running(cluster)
+    sh("scancel", live_jobs()[0].id)
+    replaced(cluster, before, 20)
+    finish(total)
+    assert told(cluster, "Dask recomputes them")
+    assert not told(cluster, "Using srun")
+
+
+def test_many_preemptions_in_a_row_trip_no_limit(strict):
+    cluster, client = strict()
+    total = work(client)
+    for _ in range(5):
+        before, (node,) = running(cluster), nodes(cluster)
+        sh("srun", "--partition=urgent", "--exclusive", f"--nodelist={node}", "true")
+        replaced(cluster, before, 20)
+    finish(total)
+
+
+def test_a_suspended_job_is_replaced(strict):
+    cluster, client = strict()
+    total, before = work(client), running(cluster)
+    as_root("controller", f"scontrol suspend {live_jobs()[0].id}")
+    replaced(cluster, before, 60)
+    finish(total)
+
+
+@pytest.mark.parametrize("fault", [link_down, power_off])
+def test_a_node_that_falls_silent_is_replaced(strict, fault):
+    cluster, client = strict()
+    total, before, (node,) = work(client), running(cluster), nodes(cluster)
+    with fault(node):
+        replaced(cluster, before, 60)
+        finish(total)
+        assert node not in nodes(cluster)
+        assert told(cluster, f"Lost {node}")
+
+
+@pytest.mark.parametrize("half", ["Nannies", "forking"])
+def test_a_killed_agent_is_replaced_and_leaves_no_process(strict, half):
+    cluster, client = strict(job_extra_directives=["--nodelist=node07"])
+    total, before, jobs = work(client), running(cluster), live_jobs()
+    processes = len(processes_of_user("node07"))
+    pids = client.run(os.getpid, nanny=True) if half == "Nannies" else client.run(os.getppid)
+    as_root("node07", f"kill -KILL {next(iter(pids.values()))}")
+    replaced(cluster, before, 20)
+    finish(total)
+    assert live_jobs() == jobs
+    eventually(lambda: len(processes_of_user("node07")) == processes)
+
+
+@pytest.mark.parametrize("nanny", [True, False])
+def test_only_the_task_that_kills_its_worker_is_blamed(make, nanny):
+    with dask.config.set({"distributed.scheduler.allowed-failures": 2}):
+        cluster, client = make(n_workers=1, nanny=nanny)
+
+    def killer():
+        print("my last words")
+        get_worker().loop.add_callback(os.kill, os.getpid(), signal.SIGKILL)
+        time.sleep(60)
+
+    on_kind = {"resources": {"default": 1}}  # so all are given to the worker at once
+    guilty = client.submit(killer, priority=1, **on_kind)
+    innocent = client.map(abs, range(10), **on_kind)
+    with pytest.raises(KilledWorker, match="on 3 different workers"):
+        guilty.result()
+    assert client.gather(innocent) == list(range(10))
+    logs = eventually(lambda: (text := "".join(cluster.get_logs().values())).count("signal 9") == 3 and text)
+    assert logs.count("my last words") == 3
+
+
+def test_while_the_controller_is_down_nothing_is_torn_down_or_doubled(strict):
+    cluster, client = strict()
+    total, before, jobs = work(client), running(cluster), live_jobs()
+    with controller_down():
+        began = cluster.ledger.now
+        cluster.scale(17)
+        cluster.wait_for_workers(16)
+        finish(total)
+        eventually(lambda: cluster.ledger.now > began + 60, 70)
+        assert running(cluster) > before
+    cluster.wait_for_workers(17, timeout=90)
+    assert running(cluster) > before
+    assert len(queue()) == 2
+    assert jobs[0] in queue()
