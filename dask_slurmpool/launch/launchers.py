@@ -26,14 +26,14 @@ class Launcher(Protocol):
 class SshLauncher:
     name = "ssh"
 
-    def __init__(self, via: SshShell | None) -> None:
-        self._via = via
+    def __init__(self, via: SshShell | None, **options: str) -> None:
+        self._via, self._options = via, options
         # By allocation too: a connection belongs to the job that adopted it.
         self._shells: dict[NodeKey, SshShell] = {}
 
     async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
         if node.key not in self._shells:
-            user = self._via.user if self._via else {}
+            user = self._via.user if self._via else self._options
             self._shells[node.key] = SshShell([node.name, *node.addresses], self._via, **user)
         return await self._shells[node.key].start(argv)
 

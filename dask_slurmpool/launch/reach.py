@@ -11,6 +11,8 @@ from ..shell.ssh import SshShell
 from ..slurm.client import SlurmClient
 from ..slurm.commands import CommandSite
 from ..slurm.local import LocalSite
+from ..slurm.rest import RestSite
+from ..slurm.rest_client import RestClient
 from ..slurm.site import Site
 from .launchers import Launcher, LocalLauncher, SrunLauncher, SshLauncher
 
@@ -20,10 +22,13 @@ def reach(settings: Settings, leases: LeaseServer) -> tuple[Site, list[Launcher]
     if settings.site == "local":
         return LocalSite(), [LocalLauncher()], LocalShell()
     url = urlsplit(settings.site or "")
+    user: dict[str, Any] = {"username": unquote(url.username)} if url.username else {}
+    if settings.over_rest:
+        site = RestSite(RestClient(url.geturl(), settings.token), settings)
+        return site, [SshLauncher(None, **user)], LocalShell()
     login = None
     if url.hostname:
-        given: dict[str, Any] = {"username": unquote(url.username or ""), "port": url.port}
-        login = SshShell([url.hostname], **{name: value for name, value in given.items() if value})
+        login = SshShell([url.hostname], **user | ({"port": url.port} if url.port else {}))
     slurm = SlurmClient(login or LocalShell(), settings)
     launchers: list[Launcher] = [SshLauncher(login), SrunLauncher(slurm)]
     chosen = [launcher for launcher in launchers if settings.launcher in ("auto", launcher.name)]

@@ -1,6 +1,8 @@
 """Every setting of a cluster: its reader, its default, and where its value is looked for."""
 
 import dataclasses
+import difflib
+import re
 import shlex
 import warnings
 from collections.abc import Callable, Mapping
@@ -40,6 +42,8 @@ def _site(value: Any) -> str:
     url = urlsplit(site)
     if site != "local" and not (url.scheme in ("ssh", "http", "https") and url.hostname):
         raise ValueError("give 'local', 'ssh://user@login' or the URL of slurmrestd.")
+    if url.password:
+        raise ValueError("leave the password out. Use an ssh key, or `token` for slurmrestd.")
     _ = url.port  # raises if it is no port
     return site
 
@@ -145,6 +149,7 @@ def gather(given: Mapping[str, Any], config_name: str | None = None) -> Argument
         if given[name] is not None:
             raise SettingsError(f"{name} cannot apply: {_ELSEWHERE[name]}.")
     _refuse_unknown(given.keys() - _ELSEWHERE, "argument")
+    _refuse_misplaced(config_name)
     sections = ["slurm", _OURS] if config_name in (None, "slurm") else [_OURS, str(config_name)]
     found: dict[str, tuple[str, Any]] = {}
     for section in sections:
@@ -180,6 +185,31 @@ def _section(name: str, config_name: str | None) -> dict[str, Any]:
     if name == _OURS:
         _refuse_unknown(set(settings), f"setting under jobqueue.{_OURS}")
     return settings
+
+
+def _refuse_misplaced(config_name: str | None) -> None:
+    """Dask takes any name for a section, so a slip there would lose every setting in it."""
+    sections = values.read("jobqueue", dask.config.get("jobqueue"), values.mapping)
+    found = [str(name) for name in dask.config.config if _resembles_ours(name)]
+    found += [
+        f"jobqueue.{name}"
+        for name in sections
+        if name not in (_OURS, config_name) and _resembles_ours(name)
+    ]
+    for name in found:
+        raise SettingsError(
+            f"Dask's configuration has a section {name!r}. Did you mean 'jobqueue.{_OURS}'? "
+            f"In YAML, indent `{_OURS}:` under `jobqueue:`."
+        )
+    for name in sections if sections.get(_OURS, ...) is None else ():
+        if str(name).replace("-", "_") in _READERS:
+            raise SettingsError(f"jobqueue.{name} is in no section. Indent it under `{_OURS}:`.")
+
+
+def _resembles_ours(name: object) -> bool:
+    letters = re.sub("[-_ ]|^dask", "", str(name).lower())
+    is_variant = letters.startswith(_OURS) and letters != _OURS  # one for `config_name`
+    return not is_variant and bool(difflib.get_close_matches(letters, [_OURS], cutoff=0.85))
 
 
 def _named(settings: Mapping[str, Any], prefix: str) -> dict[str, tuple[str, Any]]:

@@ -16,7 +16,7 @@ from ..errors import SettingsError
 from ..planning.kinds import Kind, Software
 from ..planning.sizes import Size
 from ..planning.tunables import MOST_NODES
-from . import directives, values, worker_args
+from . import directives, rest_options, values, worker_args
 from .arguments import DASK_WORKER, Arguments, gather
 from .kinds import WorkerKind, as_worker_kind, is_remote
 from .worker_args import WorkerArgs
@@ -66,6 +66,10 @@ class Settings(Arguments):
         """Whether the driver can be taken to see the files that nodes see."""
         return self.site in (None, "local")
 
+    @property
+    def over_rest(self) -> bool:
+        return (self.site or "").lower().startswith("http")
+
     def command(self, name: str) -> tuple[str, ...]:
         return self.commands.get(name, (name,))
 
@@ -91,9 +95,21 @@ class Settings(Arguments):
         full = dataclasses.replace(own, **inherited, env={**self.env, **(own.env or {})})
         options = self._options(name, full)
         asked = values.read("job_extra_directives", options, directives.take_gpus)
+        if self.over_rest:
+            try:
+                rest_options.job_fields(options)
+            except ValueError as error:
+                raise SettingsError(f"job_extra_directives: {error}") from None
         gpus = full.gpus or 0
-        if asked and full.gpus is None:
+        # A kind's own word on GPUs wins over the cluster's. Two words at one level must agree.
+        own_directives = own.job_extra_directives is not None
+        if asked and (own.gpus is None or own_directives):
             gpus = _split(f"{asked.number} GPUs", asked.number, group)
+            if (said := own.gpus if own_directives else full.gpus) not in (None, gpus):
+                raise SettingsError(
+                    f"Kind {name!r}: gpus={said}, but job_extra_directives come to {gpus} for "
+                    "each worker. Leave one of them out."
+                )
         memory_limit, threads = int(full.memory), full.threads or full.cores
         if (limit := self.worker_args.memory_limit) not in (None, "auto"):
             memory_limit = values.read("--memory-limit", limit, values.memory)
@@ -159,7 +175,7 @@ class Settings(Arguments):
         )
 
     def _check(self) -> None:
-        rest = (self.site or "").startswith("http")
+        rest = self.over_rest
         refusals = {
             "--clusters must name one Slurm cluster.": "," in (self.slurm_cluster or ""),
             "job_id cannot apply with site='local'.": self.job_id and self.site == "local",
@@ -168,6 +184,12 @@ class Settings(Arguments):
             ),
             "submit='salloc' cannot apply at a remote site or with --clusters. Use 'sbatch'.": (
                 self.submit == "salloc" and (self.slurm_cluster or not self.on_this_host)
+            ),
+            "--clusters cannot be sent to slurmrestd. Give the URL of that cluster's own.": (
+                rest and self.slurm_cluster
+            ),
+            "With slurmrestd no Slurm command is run, so `commands` can name only apptainer.": (
+                rest and self.commands.keys() - {"apptainer"}
             ),
             "token applies only where `site` is the URL of slurmrestd.": self.token and not rest,
             "Name no kind 'default' when `cores` and `memory` are given: they define it.": (

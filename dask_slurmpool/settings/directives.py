@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from . import values
@@ -10,14 +10,17 @@ from . import values
 _LONG = {
     "-A": "account",
     "-C": "constraint",
+    "-D": "chdir",
     "-G": "gpus",
     "-J": "job-name",
+    "-L": "licenses",
     "-M": "clusters",
     "-N": "nodes",
     "-Q": "quiet",
     "-W": "wait",
     "-a": "array",
     "-c": "cpus-per-task",
+    "-d": "dependency",
     "-e": "error",
     "-n": "ntasks",
     "-o": "output",
@@ -41,7 +44,7 @@ class Gpus(NamedTuple):
 def parse(value: Any) -> dict[str, str | None]:
     """Options by their long names. An unknown short one keeps its letter."""
     options: dict[str, str | None] = {}
-    for line in values.texts(value):
+    for line in lines(value):
         name = None
         for word in shlex.split(line.strip().removeprefix("#SBATCH"), comments=True):
             if word.startswith("--"):
@@ -58,6 +61,12 @@ def parse(value: Any) -> dict[str, str | None]:
     for name in options.keys() & _IMPOSSIBLE:
         raise ValueError(f"--{name} cannot apply to the pool's jobs. Remove it.")
     return options
+
+
+def lines(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping) and all(content is None for content in value.values()):
+        value = list(value)  # `{-C fast}` in YAML, as dask-jobqueue's manual has it
+    return values.texts(value)
 
 
 def spell(name: str, value: str | None) -> list[str]:

@@ -120,7 +120,7 @@ def _imports(value: Any) -> tuple[str, ...]:
 
 def _directives(value: Any) -> tuple[str, ...]:
     directives.parse(value)
-    return values.texts(value)
+    return directives.lines(value)
 
 
 _READERS: dict[str, Any] = {

@@ -13,6 +13,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 from dask.utils import parse_bytes, parse_timedelta
 
 from ..errors import SettingsError, nearest
@@ -20,6 +21,7 @@ from ..errors import SettingsError, nearest
 T = TypeVar("T")
 
 _LEAST_MEMORY = 10**7
+_NO_LIMIT = ("UNLIMITED", "INFINITE", "-1")
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
@@ -29,7 +31,7 @@ def read(name: str, value: Any, reader: Callable[[Any], T]) -> T:
     except SettingsError:
         raise
     except ValueError as error:
-        shown = "" if name.endswith(("env", "token")) else f"={value!r}"  # these hold secrets
+        shown = "" if name.endswith(("env", "token", "site")) else f"={value!r}"  # secrets
         raise SettingsError(f"{name}{shown}: {error}") from None
 
 
@@ -70,11 +72,13 @@ def text(value: Any) -> str:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, bool) or not isinstance(value, str | Real) or "\0" in str(value):
-        raise ValueError("give text.")
+        raise ValueError("give text; in YAML, put it in quotes.")
     return str(value)
 
 
 def word(value: Any) -> str:
+    if isinstance(value, float):  # YAML reads 2024.10 as 2024.1
+        raise ValueError("give text; in YAML, put it in quotes.")
     if not (stripped := text(value).strip()) or not stripped.isprintable():
         raise ValueError("give one line of text.")
     return stripped
@@ -115,10 +119,20 @@ def variables(value: Any) -> dict[str, str]:
     for name, content in mapping(value).items():
         if not isinstance(name, str) or not name or "=" in name or "\0" in name:
             raise ValueError(f"{name!r} cannot be a variable's name.")
-        if content is None or isinstance(content, bool):
+        if content is None or isinstance(content, bool | float):
             raise ValueError(f"give {name} as text; in YAML, put its value in quotes.")
         result[name] = text(content)
     return result
+
+
+def hosts(expression: str) -> frozenset[str]:
+    """The names in one of Slurm's host lists."""
+    if expression in ("", "(null)", "n/a"):
+        return frozenset()
+    try:
+        return frozenset(NodeSet(expression, resolver=RESOLVER_NOGROUP))
+    except NodeSetException:
+        raise ValueError("give a list of hosts such as 'node[01-03,07]'.") from None
 
 
 def size(value: Any) -> int:
@@ -168,9 +182,20 @@ def walltime(value: Any, ambiguous_from: int = 3600) -> str:
         raise ValueError(f"put the time in quotes, as in '1:30:00', or '{value}' for minutes.")
     if not isinstance(value, timedelta):
         value = text(value).strip()
-        if _SLURM_TIME.fullmatch(value) or value.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        if _SLURM_TIME.fullmatch(value) or value.upper() in _NO_LIMIT:
             return str(value)
         if not re.fullmatch(r"[\d.]+ *[a-zA-Z]+", value):
             raise ValueError("give a time such as '30' (minutes), '2:00:00', '1-00' or '2h'.")
-    hours, minutes = divmod(math.ceil(seconds(1)(value) / 60), 60)
-    return f"{hours}:{minutes:02}:00"
+    hours, rest = divmod(math.ceil(seconds(1)(value) / 60), 60)
+    return f"{hours}:{rest:02}:00"
+
+
+def minutes(value: str) -> float:
+    """A time limit, as Slurm reads it."""
+    if not (match := _SLURM_TIME.fullmatch(walltime(value))):
+        return math.inf
+    days, *parts = match.groups()
+    numbers = [int(part) for part in parts if part]
+    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+    total = int(days or 0) * 86400 + sum(n * unit for n, unit in zip(numbers, units, strict=False))
+    return math.ceil(total / 60) or math.inf

@@ -25,8 +25,9 @@ def job_options(request: Request, settings: Settings, ask_memory: bool) -> dict[
     else:
         size = request.expected
         ours["mem"] = f"{math.ceil((size.memory + OWN_MEMORY) / 2**20)}M"
-    if not theirs.keys() & {"ntasks", "ntasks-per-node"}:
-        ours["cpus-per-task"] = str(size.cores)
+    tasks = theirs.get("ntasks-per-node") or theirs.get("ntasks") or "1"
+    if tasks.isdigit():  # Slurm will object to anything else
+        ours["cpus-per-task"] = str(math.ceil(size.cores / max(1, int(tasks))))
     if not ask_memory or theirs.keys() & _MEMORY:
         del ours["mem"]
     if request.nodes > 1:

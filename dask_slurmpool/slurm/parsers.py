@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 from ClusterShell.RangeSet import RangeSet
@@ -10,6 +11,7 @@ from ClusterShell.RangeSet import RangeSet
 from ..planning.ledger import Node
 from ..planning.offers import NodeClass
 from ..planning.sizes import Size
+from ..settings.values import hosts
 from .site import Grant, JobStatus, Unavailable
 
 # Unsized, so that nothing is cut short. The last field of each may hold anything.
@@ -20,10 +22,18 @@ MIB = 2**20
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:(,]+))??(?::(\d+))?(?:\(([^)]*)\))?(?=,|$)")
 
 
-def hosts(expression: str) -> frozenset[str]:
-    if expression in ("", "(null)", "n/a"):
-        return frozenset()
-    return frozenset(NodeSet(expression, resolver=RESOLVER_NOGROUP))
+class NodeFacts(NamedTuple):
+    """A whole node, less what the system keeps. Zero is unknown."""
+
+    cpus: int = 0
+    memory: int = 0  # MiB
+    addresses: tuple[str, ...] = ()
+
+
+def ordered_hosts(expression: str) -> list[str]:
+    """In the order written, which is that of Slurm's lists with an entry for each node."""
+    parts = re.findall(r"(?:[^,\[]|\[[^]]*\])+", expression)
+    return [name for part in parts for name in NodeSet(part, resolver=RESOLVER_NOGROUP)]
 
 
 def duration(text: str) -> float | None:
@@ -73,24 +83,33 @@ def granted_nodes(job: str) -> str:
 
 def grant(job: str, nodes: str) -> Grant:
     """From `scontrol -d show job`, and `scontrol -o show node` for the job's nodes."""
-    facts = {_field(line, "NodeName"): line for line in nodes.splitlines()}
-    granted = []
-    for names, cpu_ids, memory, gres in _grants(job):
-        number, gpu_type, indices = gpus(gres)
-        cores = len(RangeSet(cpu_ids))
-        for name in sorted(hosts(names)):
-            line = facts.get(name, "")
-            total = _number(line, "CPUEfctv") or _number(line, "CPUTot") or cores
-            # Where memory is not handed out, a job's due is in proportion to its cores.
-            real = _number(line, "RealMemory") - _number(line, "MemSpecLimit")
-            size = Size(cores, (int(memory) or real * min(cores, total) // total) * MIB, number)
-            addresses = filter(None, (_field(line, "NodeHostName"), _field(line, "NodeAddr")))
-            ids = indices or tuple(range(number))
-            granted.append(Node(name, size, tuple(addresses), gpu_type, ids, cores >= total))
+    facts = {_field(line, "NodeName"): _facts(line) for line in nodes.splitlines()}
+    granted = [
+        granted_node(name, len(RangeSet(cpu_ids)), int(memory), gres, facts.get(name, NodeFacts()))
+        for names, cpu_ids, memory, gres in _grants(job)
+        for name in sorted(hosts(names))
+    ]
     if _field(job, "JobState") != "RUNNING" or not granted:
         raise Unavailable(f"the job is {_field(job, 'JobState') or 'unknown'}, with no nodes")
     walltime = duration(_field(job, "TimeLimit")) or math.inf
     return Grant(tuple(granted), walltime, walltime - (duration(_field(job, "RunTime")) or 0))
+
+
+def granted_node(name: str, cpus: int, memory: int, gres: str, facts: NodeFacts) -> Node:
+    """A job's share of a node. `memory` is in MiB, and zero where Slurm does not hand it out."""
+    number, gpu_type, indices = gpus(gres)
+    total = facts.cpus or cpus
+    size = Size(cpus, (memory or facts.memory * min(cpus, total) // total) * MIB, number)
+    ids = indices or tuple(range(number))
+    return Node(name, size, facts.addresses, gpu_type, ids, cpus >= total)
+
+
+def _facts(line: str) -> NodeFacts:
+    return NodeFacts(
+        _number(line, "CPUEfctv") or _number(line, "CPUTot"),
+        _number(line, "RealMemory") - _number(line, "MemSpecLimit"),
+        tuple(filter(None, (_field(line, "NodeHostName"), _field(line, "NodeAddr")))),
+    )
 
 
 def _grants(job: str) -> list[tuple[str, str, str, str]]:

@@ -1,0 +1,156 @@
+"""A site reached through slurmrestd. Its jobs are batch jobs, and its nodes are reached by ssh."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from ..errors import JobRefusedError
+from ..planning.kinds import Kind
+from ..planning.ledger import Request
+from ..planning.offers import NodeClass, for_kind
+from ..settings import rest_options, values
+from ..settings.cluster import Settings
+from . import options, rest_parsers, states
+from .rest_client import BadToken, Rejected, RestClient
+from .site import Grant, JobStatus, Unavailable, Unconfirmed
+
+# The API lists everybody's jobs or nodes, or one. Up to this many are asked for one by one.
+_FEW = 16
+_PATH = "/usr/local/bin:/usr/bin:/bin"
+_FILTERED = (
+    "The site's filter may have refused it, and slurmrestd does not always pass its words on. "
+    "`sbatch --test-only` with the options in `cluster.job_header` shows them."
+)
+_NO_REASON = "Unspecified error"
+_UNKNOWN_JOB = "Invalid job id"
+
+
+class RestSite:
+    def __init__(self, client: RestClient, settings: Settings) -> None:
+        self._client, self._settings = client, settings
+        self._live: set[str] = set()  # the pool's jobs that have not been seen to end
+        self._unsure = False  # whether there may be others
+        self._ask_memory = True
+
+    async def open(self, on_change: Callable[[], None]) -> None:
+        await self._client.open()
+
+    async def survey(self, kind: Kind) -> tuple[NodeClass, ...]:
+        partitions, nodes = await self._list("partitions"), await self._list("nodes")
+        return for_kind(kind, await asyncio.to_thread(rest_parsers.node_classes, partitions, nodes))
+
+    async def submit(self, request: Request, lease: str) -> str:
+        try:
+            return await self._submit(request, lease, self._ask_memory)
+        except JobRefusedError as error:
+            perhaps_memory = options.objects_to_memory(error) or _NO_REASON in str(error)
+            if not (self._ask_memory and perhaps_memory):
+                raise
+        job_id = await self._submit(request, lease, ask_memory=False)
+        self._ask_memory = False
+        return job_id
+
+    async def query(self) -> Mapping[str, JobStatus]:
+        own = {str(self._settings.job_id)} if self._settings.job_id else set()
+        if self._unsure or len(self._live) > _FEW:
+            jobs = await self._list("jobs")
+            self._unsure = False
+        else:
+            jobs = [job for job_id in self._live | own for job in await self._job(job_id)]
+        statuses = {
+            job_id: rest_parsers.status(job, time.time())
+            for job in jobs
+            if (job_id := str(job["job_id"])) in self._live or job_id in own or self._is_ours(job)
+        }
+        self._live = {i for i, s in statuses.items() if states.phase(s.state) != "ended"} - own
+        return statuses
+
+    async def describe(self, job_id: str) -> Grant:
+        jobs = [job for job in await self._job(job_id) if str(job["job_id"]) == job_id]
+        if not jobs:
+            raise Unavailable("Slurm does not know the job")
+        now, names = time.time(), values.hosts(jobs[0].get("nodes") or "")
+        nodes = []
+        with contextlib.suppress(Rejected):  # some sites keep nodes' details private
+            for path in [f"node/{name}" for name in names] if len(names) <= _FEW else ["nodes"]:
+                nodes += (await self._client.call("GET", path))["nodes"]
+        return rest_parsers.grant(jobs[0], {node["name"]: node for node in nodes}, now)
+
+    def last_words(self, job_id: str) -> str:
+        return ""
+
+    async def cancel(self, job_ids: Collection[str]) -> None:
+        for job_id in job_ids:
+            try:
+                await self._client.call("DELETE", f"job/{job_id}")
+            except Rejected as error:
+                if _UNKNOWN_JOB not in str(error) and "already complet" not in str(error):
+                    raise
+            self._live.discard(job_id)
+
+    def script(self, request: Request, lease: str) -> str:
+        job = json.dumps(self._description(request, self._ask_memory), indent=4, ensure_ascii=False)
+        lines = [f"POST {self._client.url('job/submit')}, with the job", *job.splitlines()]
+        heading = "".join(f"# {line}\n" for line in [*lines, "and the script"])
+        return heading + options.batch_script(lease)
+
+    async def close(self) -> None:
+        try:
+            await self.cancel(list(self._live))
+            if self._unsure:
+                await self.query()
+                await self.cancel(list(self._live))
+        finally:
+            self._client.close()
+
+    async def _submit(self, request: Request, lease: str, ask_memory: bool) -> str:
+        body = {
+            "script": options.batch_script(lease),
+            "job": self._description(request, ask_memory),
+        }
+        # Stays set if the call is cancelled or gets no answer.
+        before, self._unsure = self._unsure, True
+        try:
+            reply = await self._client.call("POST", "job/submit", body)
+        except BadToken as error:
+            self._unsure = before
+            raise JobRefusedError(str(error)) from None
+        except Rejected as error:
+            failure = states.failed_submission(str(error))
+            if isinstance(failure, JobRefusedError) and _NO_REASON in str(error):
+                failure = JobRefusedError(f"{failure}. {_FILTERED}")
+            self._unsure = before or isinstance(failure, Unconfirmed)
+            raise failure from None
+        self._unsure = before
+        self._live.add(job_id := str(reply["job_id"]))
+        return job_id
+
+    def _description(self, request: Request, ask_memory: bool) -> dict[str, Any]:
+        version = self._client.version
+        chosen = {
+            "chdir": "/",
+            **options.batch_options(self._settings),
+            **options.job_options(request, self._settings, ask_memory),
+        }
+        environment = {"PATH": _PATH} if version < rest_options.TYPED else [f"PATH={_PATH}"]
+        return {**rest_options.job_fields(chosen, version), "environment": environment}
+
+    def _is_ours(self, job: Mapping[str, Any]) -> bool:
+        """The list has other users' jobs too, and anyone can copy a name."""
+        user = self._client.user
+        mine = not user or job.get("user_name") in (user, "", None)
+        return mine and job.get("name") == self._settings.pool_name
+
+    async def _job(self, job_id: str) -> list[Any]:
+        try:
+            return list((await self._client.call("GET", f"job/{job_id}"))["jobs"])
+        except Rejected as error:
+            if _UNKNOWN_JOB in str(error):
+                return []
+            raise
+
+    async def _list(self, what: str) -> list[Any]:
+        return (await self._client.call("GET", what)).get(what) or []
