@@ -12,6 +12,7 @@ from ..settings.kinds import is_remote
 
 MISSING = 96
 NO_IMAGE = 95
+_NOT_FOUND = 127  # the shell's
 
 
 def find(settings: Settings) -> str:
@@ -41,9 +42,10 @@ image=~/.cache/dask-slurmpool/images/{_digest(image)}.sif
 [ -e "$image" ] || (
     mkdir -p "${{image%/*}}" && exec 9>"$image.lock" && flock 9
     [ -e "$image" ] && exit
-    "${{apptainer[@]}}" build --force "$image.part" {shlex.quote(image)} &&
-        mv "$image.part" "$image"
-) </dev/null >&2 || exit {NO_IMAGE}"""
+    part=$image.$(uname -n).$$.part  # some file systems have no locks
+    trap 'rm -f "$part"' EXIT
+    "${{apptainer[@]}}" build --force "$part" {shlex.quote(image)} && mv "$part" "$image"
+) </dev/null >&2 || exit $(($? == {_NOT_FOUND} ? {MISSING} : {NO_IMAGE}))"""
 
 
 def prefix(software: Software) -> str:

@@ -1,13 +1,11 @@
 """From the `site` and `launcher` settings to the objects that reach Slurm and its nodes."""
 
-from typing import Any
-from urllib.parse import unquote, urlsplit
-
 from ..network.leases import LeaseServer
 from ..settings.cluster import Settings
 from ..shell.base import Shell
 from ..shell.local import LocalShell
 from ..shell.ssh import SshShell
+from ..shell.ssh_config import address
 from ..slurm.client import SlurmClient
 from ..slurm.commands import CommandSite
 from ..slurm.local import LocalSite
@@ -21,14 +19,12 @@ def reach(settings: Settings, leases: LeaseServer) -> tuple[Site, list[Launcher]
     """The site, its launchers in the order to try them, and a shell on its login host."""
     if settings.site == "local":
         return LocalSite(), [LocalLauncher()], LocalShell()
-    url = urlsplit(settings.site or "")
-    user: dict[str, Any] = {"username": unquote(url.username)} if url.username else {}
-    if settings.over_rest:
-        site = RestSite(RestClient(url.geturl(), settings.token), settings)
-        return site, [SshLauncher(None, **user)], LocalShell()
-    login = None
-    if url.hostname:
-        login = SshShell([url.hostname], **user | ({"port": url.port} if url.port else {}))
+    host, options = address(settings.site or "")
+    if settings.site and settings.over_rest:
+        options.pop("port", None)
+        site = RestSite(RestClient(settings.site, settings.token), settings)
+        return site, [SshLauncher(None, **options)], LocalShell()
+    login = SshShell([host], **options) if host else None
     slurm = SlurmClient(login or LocalShell(), settings)
     launchers: list[Launcher] = [SshLauncher(login), SrunLauncher(slurm)]
     chosen = [launcher for launcher in launchers if settings.launcher in ("auto", launcher.name)]

@@ -56,7 +56,9 @@ def _commands(value: Any) -> dict[str, tuple[str, ...]]:
 
 def _shell(value: Any) -> tuple[str, ...]:
     words = shlex.split(values.word(value).removeprefix("#!"))
-    program, *flags = words[1:] if PurePath(words[0]).name == "env" else words
+    if words and PurePath(words[0]).name == "env":
+        words = words[2:] if words[1:2] == ["-S"] else words[1:]
+    program, *flags = words or [""]
     if PurePath(program).name not in ("sh", "bash", "zsh"):
         raise ValueError("the prologue can run in bash or zsh only.")
     flags = [flag for flag in flags if flag not in ("-l", "--login")]  # it always is a login shell

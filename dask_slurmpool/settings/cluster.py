@@ -26,6 +26,7 @@ _INHERITED = ("image", "binds", "python", "imports", "queue")
 _POOL_WIDE = ("job-name", "nodes", "clusters")
 # `worker_extra_args` that repeat an argument.
 _AS_ARGUMENTS = ("nanny", "local_directory", "interface", "protocol")
+_NO_IMAGE = "`binds` are mounts for an image, but no `image` is given."
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,6 +60,8 @@ class Settings(Arguments):
             worker_args=args,
         )
         settings._check()
+        if given.get("binds") and not settings.image and not settings.kinds:
+            raise SettingsError(_NO_IMAGE)
         return settings
 
     @property
@@ -163,7 +166,7 @@ class Settings(Arguments):
                     "SIF file or a folder, or a URL such as 'docker://...'."
                 )
         elif kind.binds and not kind.image and not self.binds:
-            raise SettingsError("`binds` are mounts for an image, but no `image` is given.")
+            raise SettingsError(_NO_IMAGE)
         return Software(
             image=kind.image,
             binds=kind.binds or () if kind.image else (),

@@ -44,8 +44,8 @@ class Gpus(NamedTuple):
 def parse(value: Any) -> dict[str, str | None]:
     """Options by their long names. An unknown short one keeps its letter."""
     options: dict[str, str | None] = {}
-    for line in lines(value):
-        name = None
+    name = None
+    for line in "\n".join(lines(value)).split("\n"):
         for word in shlex.split(line.strip().removeprefix("#SBATCH"), comments=True):
             if word.startswith("--"):
                 spelt, equals, argument = word.partition("=")

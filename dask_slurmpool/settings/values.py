@@ -43,7 +43,7 @@ def whole(least: int, most: int) -> Callable[[Any], int]:
     def reader(value: Any) -> int:
         try:
             number = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not (number.is_integer() and least <= number <= most):
             raise ValueError(f"give a whole number from {least} to {most:,}.")
@@ -110,8 +110,14 @@ def command(value: Any) -> tuple[str, ...]:
 
 
 def path(value: Any) -> str:
+    if not (typed := text(value)).strip():
+        raise ValueError("give a path.")
+    try:
+        expanded = Path(typed).expanduser()
+    except RuntimeError:
+        raise ValueError("there is no such user, so the ~ cannot be expanded.") from None
     # Not resolved: a link's target may be mounted elsewhere on the nodes.
-    return os.path.abspath(Path(text(value)).expanduser())  # noqa: PTH100
+    return os.path.abspath(expanded)  # noqa: PTH100
 
 
 def variables(value: Any) -> dict[str, str]:
@@ -138,7 +144,8 @@ def hosts(expression: str) -> frozenset[str]:
 def size(value: Any) -> int:
     """Bytes, as Dask reads them: GB is decimal and GiB is binary."""
     try:
-        amount = parse_bytes(value) if re.search(r"\d", text(value)) else -1
+        typed = "".join(text(value).split())
+        amount = parse_bytes(typed) if re.search(r"\d", typed) else -1
     except (ValueError, OverflowError):
         amount = -1
     if amount < 0:

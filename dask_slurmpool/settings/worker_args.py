@@ -7,6 +7,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ..errors import nearest
 from . import values
 
 _NOT_HERE = {
@@ -47,7 +48,9 @@ def parse(words: tuple[str, ...], strict: bool) -> WorkerArgs:
     try:
         context = main.make_context("dask worker", ["-", *words], resilient_parsing=not strict)
     except click.ClickException as error:
-        raise ValueError(error.format_message()) from None
+        known = [option for parameter in main.params for option in parameter.opts]
+        hint = nearest(error.option_name, known) if isinstance(error, click.NoSuchOption) else ""
+        raise ValueError(error.message + hint if hint else error.format_message()) from None
     given = {
         name: value
         for name, value in context.params.items()

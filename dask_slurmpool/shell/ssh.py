@@ -14,6 +14,7 @@ from . import ssh_config
 from .base import READ_SCRIPT, Process, ShellError, as_script, framed
 
 _COMMAND = f"bash -c {shlex.quote(READ_SCRIPT)}"
+_MOST_JUMPS = 8
 
 
 class _QuietReader:
@@ -64,6 +65,8 @@ class SshShell:
         self._names, self._via, self._options = list(dict.fromkeys(names)), via, options
         self._connections: list[asyncssh.SSHClientConnection] = []
         self._connecting = asyncio.Lock()
+        self._jump: SshShell | None = None  # unlike `via`, this shell's own
+        self._depth = 0
 
     @property
     def user(self) -> dict[str, str]:
@@ -72,51 +75,78 @@ class SshShell:
         return {"username": names[0]} if names else {}
 
     async def start(self, argv: Sequence[str]) -> Process:
-        for fresh in (False, True):
-            for connection in await self._open(fresh):
-                try:
-                    started = connection.create_process(
-                        _COMMAND, encoding=None, request_pty=False, x11_forwarding=False
-                    )
-                    process = SshProcess(await asyncio.wait_for(started, SSH_CONNECT_TIMEOUT))
-                except (OSError, asyncssh.Error) as error:
-                    # sshd allows ten sessions on a connection; the eleventh needs another.
-                    failure = error
-                else:
-                    process.write(framed(as_script(argv)))
-                    return process
-        raise ShellError(f"ssh to {self._names[0]} opened no session: {failure!r}")
+        # sshd allows ten sessions on a connection; the eleventh needs another.
+        tried: list[asyncssh.SSHClientConnection] = []
+        while True:
+            connection, is_new = await self._open(tried)
+            try:
+                started = connection.create_process(
+                    _COMMAND, encoding=None, request_pty=False, x11_forwarding=False
+                )
+                process = SshProcess(await asyncio.wait_for(started, SSH_CONNECT_TIMEOUT))
+            except (OSError, asyncssh.Error) as error:
+                if is_new:
+                    raise ShellError(
+                        f"ssh to {self._names[0]} opened no session: {error!r}"
+                    ) from None
+                tried.append(connection)
+            else:
+                process.write(framed(as_script(argv)))
+                return process
 
     async def close(self) -> None:
         for connection in self._connections:
             connection.abort()
         self._connections.clear()
+        if self._jump:
+            await self._jump.close()
 
-    async def _open(self, fresh: bool = False) -> list[asyncssh.SSHClientConnection]:
+    async def _open(
+        self, tried: Sequence[asyncssh.SSHClientConnection] = ()
+    ) -> tuple[asyncssh.SSHClientConnection, bool]:
+        """A connection other than those tried, and whether it had to be made."""
         async with self._connecting:
             self._connections = [c for c in self._connections if not c.is_closed()]
-            if fresh or not self._connections:
-                self._connections.insert(0, await self._connect())
-            return list(self._connections)
+            for connection in self._connections:
+                if connection not in tried:
+                    return connection, False
+            self._connections.insert(0, await self._connect())
+            return self._connections[0], True
 
     async def _connect(self) -> asyncssh.SSHClientConnection:
-        tunnel: dict[str, Any] = {"tunnel": (await self._via._open())[0]} if self._via else {}
         for name in self._names:
             try:
-                options, policy = await asyncio.to_thread(ssh_config.read, name, **self._options)
+                login = await asyncio.to_thread(ssh_config.read, name, **self._options)
+                via = self._via or self._through(login.jumps)
                 return await asyncssh.connect(
                     name,
                     connect_timeout=SSH_CONNECT_TIMEOUT,
                     keepalive_interval=SSH_CONNECT_TIMEOUT,
                     keepalive_count_max=4,
-                    **options,
-                    **tunnel,
+                    tunnel=(await via._open())[0] if via else None,
+                    **login.options,
                 )
             except asyncssh.HostKeyNotVerifiable:
-                raise ShellError(f"ssh to {name} was refused: {policy.objection}.") from None
-            except socket.gaierror as error:
+                raise ShellError(f"ssh to {name} was refused: {login.policy.objection}.") from None
+            except asyncssh.PermissionDenied as error:
+                raise ShellError(
+                    f"ssh to {name} failed: {error}. It needs a key or an agent that works "
+                    "without a prompt."
+                ) from None
+            except (socket.gaierror, asyncssh.ChannelOpenError) as error:  # here, or in a tunnel
                 failure: Exception = error
             except (OSError, ValueError, asyncssh.Error) as error:
                 failure = error
                 break
         raise ShellError(f"ssh to {name} failed: {str(failure) or 'no answer'}.")
+
+    def _through(self, jumps: Sequence[str]) -> "SshShell | None":
+        """The last of ProxyJump's hosts. asyncssh would make the hops with its own defaults."""
+        if jumps and self._depth > _MOST_JUMPS:
+            raise ShellError("The ProxyJump settings of ssh form a loop.")
+        if self._jump is None:
+            for jump in jumps:
+                host, options = ssh_config.address(jump if "://" in jump else f"ssh://{jump}")
+                hop = SshShell([host], **options)
+                hop._jump, hop._depth, self._jump = self._jump, self._depth + 1, hop
+        return self._jump

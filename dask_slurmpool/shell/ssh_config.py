@@ -1,9 +1,11 @@
 """Make asyncssh trust what OpenSSH would: it reads neither the system's files nor the policy."""
 
+import contextlib
 import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import asyncssh
 from asyncssh.config import SSHClientConfig
@@ -34,8 +36,21 @@ class HostKeyPolicy(asyncssh.SSHClient):
         return self._accept_new
 
 
-def read(host: str, **given: Any) -> tuple[dict[str, Any], HostKeyPolicy]:
-    """Arguments for `asyncssh.connect`. It reads files, so call it in a thread."""
+class Login(NamedTuple):
+    options: dict[str, Any]  # for `asyncssh.connect`
+    policy: HostKeyPolicy
+    jumps: list[str]
+
+
+def address(url: str) -> tuple[str, dict[str, Any]]:
+    """The host in a URL, and the options for the user and the port, if it has those."""
+    parts = urlsplit(url)
+    given = {"username": unquote(parts.username or ""), "port": parts.port}
+    return parts.hostname or "", {name: value for name, value in given.items() if value}
+
+
+def read(host: str, **given: Any) -> Login:
+    """It reads files, so call it in a thread."""
     files = _readable(_CONFIG_FILES)
     config = asyncssh.SSHClientConnectionOptions(
         config=files, host=host, known_hosts=None, client_keys=None, **given
@@ -48,19 +63,22 @@ def read(host: str, **given: Any) -> tuple[dict[str, Any], HostKeyPolicy]:
     known = _known_hosts(tuple((path, Path(path).stat().st_mtime_ns) for path in paths))
     accept_new = str(config.get(_STRICT, "ask")).lower() in ("no", "off", "false", "accept-new")
     policy = HostKeyPolicy(known, accept_new)
-    return {
-        "config": files,
-        "known_hosts": known,
-        "client_factory": lambda: policy,
-        **given,
-    }, policy
+    options = {"config": files, "known_hosts": known, "client_factory": lambda: policy, **given}
+    if identities := config.get("IdentityFile"):
+        # OpenSSH passes over a key that is missing, and leaves a locked one to the agent.
+        options |= {"client_keys": _readable(identities), "ignore_encrypted": True}
+    jumps = str(config.get("ProxyJump") or "").replace(",", " ").split()
+    return Login(options, policy, jumps)
 
 
 @functools.lru_cache(maxsize=4)
 def _known_hosts(files: tuple[tuple[str, int], ...]) -> SSHKnownHosts:
-    return asyncssh.import_known_hosts(
-        "\n".join(Path(path).read_text(errors="replace") for path, _ in files)
-    )
+    known = SSHKnownHosts()
+    for path, _ in files:
+        for line in Path(path).read_text(errors="replace").splitlines():
+            with contextlib.suppress(ValueError):  # OpenSSH passes over a damaged line
+                known.load(line)
+    return known
 
 
 def _readable(paths: Any) -> list[str]:

@@ -15,7 +15,7 @@ from ..planning.offers import NodeClass, for_kind
 from ..settings import directives
 from ..settings.cluster import Settings
 from ..shell.base import ShellError
-from . import options, parsers, states
+from . import lent, options, parsers, states
 from .client import SlurmClient
 from .salloc import Salloc, lease_step
 from .site import Grant, JobStatus, Unavailable, Unconfirmed
@@ -39,8 +39,11 @@ class CommandSite:
 
     async def open(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        if self._settings.on_this_host:
-            return
+        if not self._settings.on_this_host:
+            await self._log_in()
+        await lent.check(self, self._settings.job_id)
+
+    async def _log_in(self) -> None:
         squeue = self._settings.command("squeue")[0]
         try:
             reply = await self._slurm.run(["sh", "-c", 'command -v "$0" && id -u', squeue])

@@ -13,7 +13,7 @@ from ..planning.ledger import Request
 from ..planning.offers import NodeClass, for_kind
 from ..settings import rest_options, values
 from ..settings.cluster import Settings
-from . import options, rest_parsers, states
+from . import lent, options, rest_parsers, states
 from .rest_client import BadToken, Rejected, RestClient
 from .site import Grant, JobStatus, Unavailable, Unconfirmed
 
@@ -37,6 +37,7 @@ class RestSite:
 
     async def open(self, on_change: Callable[[], None]) -> None:
         await self._client.open()
+        await lent.check(self, self._settings.job_id)
 
     async def survey(self, kind: Kind) -> tuple[NodeClass, ...]:
         partitions, nodes = await self._list("partitions"), await self._list("nodes")
@@ -63,7 +64,7 @@ class RestSite:
         statuses = {
             job_id: rest_parsers.status(job, time.time())
             for job in jobs
-            if (job_id := str(job["job_id"])) in self._live or job_id in own or self._is_ours(job)
+            if (job_id := str(job["job_id"])) in self._live or self._is_ours(job)
         }
         self._live = {i for i, s in statuses.items() if states.phase(s.state) != "ended"} - own
         return statuses
@@ -119,9 +120,9 @@ class RestSite:
             self._unsure = before
             raise JobRefusedError(str(error)) from None
         except Rejected as error:
-            failure = states.failed_submission(str(error))
+            failure = states.failed_submission(f"{error}.")
             if isinstance(failure, JobRefusedError) and _NO_REASON in str(error):
-                failure = JobRefusedError(f"{failure}. {_FILTERED}")
+                failure = JobRefusedError(f"{failure} {_FILTERED}")
             self._unsure = before or isinstance(failure, Unconfirmed)
             raise failure from None
         self._unsure = before
@@ -142,7 +143,8 @@ class RestSite:
         """The list has other users' jobs too, and anyone can copy a name."""
         user = self._client.user
         mine = not user or job.get("user_name") in (user, "", None)
-        return mine and job.get("name") == self._settings.pool_name
+        is_lent = job["job_id"] == self._settings.job_id
+        return mine and (is_lent or job.get("name") == self._settings.pool_name)
 
     async def _job(self, job_id: str) -> list[Any]:
         try:
