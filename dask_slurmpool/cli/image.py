@@ -15,7 +15,7 @@ from pathlib import Path
 import click
 import yaml
 
-from ..launch.apptainer import _mount as mount
+from ..launch.apptainer import mount
 from ..planning.kinds import Bind
 from . import recipe
 

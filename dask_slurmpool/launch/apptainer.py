@@ -50,7 +50,7 @@ image=~/.cache/dask-slurmpool/images/{_digest(image)}.sif
 
 def prefix(software: Software) -> str:
     """Shell that, with a command after it, replaces the shell with that command in the image."""
-    mounts = shlex.join(word for bind in software.binds for word in ("--mount", _mount(bind)))
+    mounts = shlex.join(word for bind in software.binds for word in ("--mount", mount(bind)))
     gpus = '"$([ -e /dev/kfd ] && echo --rocm || echo --nv)" ' if software.uses_gpus else ""
     return f"""\
 unset PYTHONPATH PYTHONHOME
@@ -60,7 +60,7 @@ exec "${{apptainer[@]}}" exec {gpus}{mounts} \\
     ${{scratch:+--mount "type=bind,\\"src=$scratch\\",\\"dst=$scratch\\""}} "$image\""""
 
 
-def _mount(bind: Bind) -> str:
+def mount(bind: Bind) -> str:
     """--mount takes CSV, so unlike --bind it can carry commas and colons."""
     fields = ["type=bind", f"src={bind.source}", f"dst={bind.target}", *["ro"] * bind.read_only]
     line = io.StringIO()
