@@ -57,7 +57,11 @@ class CommandSite:
         text = await self._slurm.ask(
             "sinfo", "--noheader", "--all", "--exact", f"--format={parsers.SINFO_FORMAT}"
         )
-        return for_kind(kind, await asyncio.to_thread(list, parsers.sinfo(text)))
+        partitions = ""
+        if self._settings.exclusive:  # only then does it matter which of them share nodes
+            with contextlib.suppress(Unavailable):
+                partitions = await self._slurm.ask("scontrol", "--oneliner", "show", "partition")
+        return for_kind(kind, await asyncio.to_thread(list, parsers.sinfo(text, partitions)))
 
     async def submit(self, request: Request, lease: str) -> str:
         refusals: list[JobRefusedError] = []

@@ -16,7 +16,7 @@ from .site import Grant, JobStatus, Unavailable
 
 # Unsized, so that nothing is cut short. The last field of each may hold anything.
 SQUEUE_FORMAT = "%A|%T|%L|%N|%S|%r|%j"
-SINFO_FORMAT = "%P|%c|%m|%G|%h|%N"
+SINFO_FORMAT = "%P|%c|%m|%G|%N"
 MIB = 2**20
 
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:(,]+))??(?::(\d+))?(?:\(([^)]*)\))?(?=,|$)")
@@ -28,6 +28,7 @@ class NodeFacts(NamedTuple):
     cpus: int = 0
     memory: int = 0  # MiB
     addresses: tuple[str, ...] = ()
+    gres: str = ""
 
 
 def ordered_hosts(expression: str) -> list[str]:
@@ -66,14 +67,22 @@ def squeue(text: str) -> Iterator[tuple[str, str, JobStatus]]:
             yield job_id, name, JobStatus(state, duration(left), hosts(nodes), reason, start)
 
 
-def sinfo(text: str) -> Iterator[tuple[str, bool, NodeClass]]:
-    """Each partition's name, whether it is the default, and one class of its nodes."""
-    for partition, cpus, memory, gres, sharing, nodes in _rows(text, SINFO_FORMAT):
+def sinfo(text: str, partitions: str) -> Iterator[tuple[str, bool, NodeClass]]:
+    """Each partition's name, whether it is the default, and one class of its nodes.
+
+    `partitions` is `scontrol -o show partition`: in 26.05, sinfo does not say which are exclusive.
+    """
+    shareable = {
+        _field(line, "PartitionName")
+        for line in partitions.splitlines()
+        if not re.search(r" (OverSubscribe=EXCLUSIVE|Exclusive=(NODE|TOPO))\b", line)
+    }
+    for partition, cpus, memory, gres, nodes in _rows(text, SINFO_FORMAT):
         if cpus.isdigit() and memory.isdigit() and (names := hosts(nodes)):
             number, gpu_type, _ = gpus(gres)
             capacity = Size(int(cpus), int(memory) * MIB, number)
-            node_class = NodeClass(names, capacity, gpu_type, sharing != "EXCLUSIVE")
-            yield partition.removesuffix("*"), partition.endswith("*"), node_class
+            name = partition.removesuffix("*")
+            yield name, name != partition, NodeClass(names, capacity, gpu_type, name in shareable)
 
 
 def granted_nodes(job: str) -> str:
@@ -98,6 +107,8 @@ def grant(job: str, nodes: str) -> Grant:
 def granted_node(name: str, cpus: int, memory: int, gres: str, facts: NodeFacts) -> Node:
     """A job's share of a node. `memory` is in MiB, and zero where Slurm does not hand it out."""
     number, gpu_type, indices = gpus(gres)
+    if number and not gpu_type:  # Slurm 20.11 names a type only if the job did
+        gpu_type = gpus(facts.gres)[1]
     total = facts.cpus or cpus
     size = Size(cpus, (memory or facts.memory * min(cpus, total) // total) * MIB, number)
     ids = indices or tuple(range(number))
@@ -109,6 +120,7 @@ def _facts(line: str) -> NodeFacts:
         _number(line, "CPUEfctv") or _number(line, "CPUTot"),
         _number(line, "RealMemory") - _number(line, "MemSpecLimit"),
         tuple(filter(None, (_field(line, "NodeHostName"), _field(line, "NodeAddr")))),
+        _field(line, "Gres"),
     )
 
 

@@ -38,9 +38,8 @@ def grant(job: Json, nodes: Mapping[str, Json], now: float) -> Grant:
     granted = []
     for name, cpus, cores, memory in _shares(job["job_resources"], names):
         node = nodes.get(name, {})
-        facts = parsers.NodeFacts(
-            *_capacity(node), tuple(filter(None, (node.get("hostname"), node.get("address"))))
-        )
+        addresses = tuple(filter(None, (node.get("hostname"), node.get("address"))))
+        facts = parsers.NodeFacts(*_capacity(node), addresses, node.get("gres") or "")
         cpus = cpus or cores * node.get("threads", 1)
         granted.append(parsers.granted_node(name, cpus, memory, gres.get(name) or "", facts))
     walltime = _number(job.get("time_limit")) * 60 or math.inf
@@ -60,13 +59,19 @@ def node_classes(partitions: list[Json], nodes: list[Json]) -> list[tuple[str, b
                 number, gpu_type, _ = parsers.gpus(node.get("gres") or "")
                 alike[Size(cpus, memory * parsers.MIB, number), gpu_type].add(name)
         default = "default" in [flag.lower() for flag in partition.get("flags") or ()]
-        sharing = partition.get("maximums", {}).get("oversubscribe", {})
-        shareable = bool(sharing.get("jobs"))  # unknown is taken as not, and gets no hint
+        shareable = _is_shareable(partition)
         classes += [
             (partition["name"], default, NodeClass(frozenset(names), size, gpu_type, shareable))
             for (size, gpu_type), names in alike.items()
         ]
     return classes
+
+
+def _is_shareable(partition: Json) -> bool:
+    """False too where the version does not tell, so that the user gets no wrong advice."""
+    if exclusive := partition.get("partition", {}).get("exclusive"):  # from v0.0.45
+        return exclusive in ("NO", "USER")
+    return bool(partition.get("maximums", {}).get("oversubscribe", {}).get("jobs"))
 
 
 def _shares(resources: Json, names: list[str]) -> Iterator[tuple[str, int, int, int]]:
