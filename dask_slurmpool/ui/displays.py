@@ -62,4 +62,8 @@ class Displays:
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
             if self._widget:
-                await asyncio.to_thread(self._widget.refresh)
+                try:
+                    drawn = asyncio.get_running_loop().run_in_executor(None, self._widget.refresh)
+                except RuntimeError:  # Python is exiting, and lends no more threads
+                    return
+                await drawn

@@ -15,11 +15,11 @@ from ..planning.sizes import Size, count
 from ..pool.snapshot import Entry, KindStatus, Snapshot
 
 # With more nodes than this, those that are booked alike share a row.
-MOST_ROWS = 16
+MOST_ROWS = 12
 _MOST_KINDS = 20
 _MOST_EVENTS = 6
 _MOST_PROBLEMS = 3
-_LONGEST_LIST = 40
+_LONGEST_LIST = 32
 _LONGEST_TEXT = 1500
 
 
@@ -144,7 +144,7 @@ def _node_rows(snapshot: Snapshot) -> list[NodeRow]:
 
 
 def _node_row(nodes: Sequence[Node], held: Sequence[Held], snapshot: Snapshot) -> NodeRow:
-    """The bars and workers of several nodes are their sums."""
+    """The bars and workers of several nodes are their sums, and their time left the least."""
     capacity, booked = Size(), Size()
     census: Counter[tuple[str, bool]] = Counter()
     for node in nodes:
@@ -172,8 +172,8 @@ def _node_row(nodes: Sequence[Node], held: Sequence[Held], snapshot: Snapshot) -
         len(nodes),
         _fold([node.name for node in nodes]),
         _jobs([allocation.job_id for allocation in held]),
-        " to ".join(dict.fromkeys([duration(min(ends)), duration(max(ends))])),
-        _shorten(workers) or "empty",
+        duration(min(ends)),
+        _shorten(workers, 3 * _LONGEST_LIST) or "empty",
         tuple(bar(which) if total else None for which, total in enumerate(capacity)),
     )
 
@@ -231,8 +231,8 @@ def _event_rows(events: Sequence[Entry]) -> list[EventRow]:
     ]
 
 
-def _shorten(text: str) -> str:
-    return text if len(text) <= _LONGEST_LIST else f"{text[: _LONGEST_LIST - 3]}..."
+def _shorten(text: str, longest: int = _LONGEST_LIST) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
 def _cut(text: str) -> str:

@@ -30,8 +30,13 @@ class Lab:
         return reply.json() if reply.body() else None
 
     def open(self, *cells, theme="Light"):
-        setting = {"raw": json.dumps({"theme": f"JupyterLab {theme}"})}
-        self.api("PUT", "lab/api/settings/@jupyterlab/apputils-extension:themes", setting)
+        wishes = {
+            "themes": {"theme": f"JupyterLab {theme}"},
+            "notification": {"fetchNews": "false"},
+        }
+        for name, wish in wishes.items():
+            path = f"lab/api/settings/@jupyterlab/apputils-extension:{name}"
+            self.api("PUT", path, {"raw": json.dumps(wish)})
         kernel = {"name": "python3", "display_name": "Python 3"}
         notebook = nbformat.v4.new_notebook(metadata={"kernelspec": kernel})
         notebook.cells = [nbformat.v4.new_code_cell(cell) for cell in cells]
@@ -46,7 +51,12 @@ class Lab:
 
 
 @pytest.fixture
-def lab(page, tmp_path):
+def lab(server, page, tmp_path):
+    return Lab(page, tmp_path, *server)
+
+
+@pytest.fixture
+def server(tmp_path):
     factory = {"module": "dask_slurmpool", "class": "SlurmCluster", "kwargs": ARGUMENTS | SMALL}
     (tmp_path / "dask.yaml").write_text(yaml.safe_dump({"labextension": {"factory": factory}}))
     token, own = secrets.token_hex(), str(tmp_path / "jupyter")
@@ -74,7 +84,7 @@ def lab(page, tmp_path):
 
     try:
         port = eventually(ports, 60)[0]
-        yield Lab(page, tmp_path, f"http://127.0.0.1:{port}{PREFIX}", token)
+        yield f"http://127.0.0.1:{port}{PREFIX}", token
     finally:
         server.terminate()
         server.wait(60)
@@ -112,7 +122,7 @@ def test_the_widgets_control_starts_workers(lab, page, theme):
 def test_five_hundred_nodes_fit_on_a_screen(lab, page, theme):
     lab.open(
         "from made_up_pools import Entry, pool\n"
-        "events = [Entry(0, 30, 'Lost job 6990: $A and $B.'), Entry(0, 40, 'It failed.'), 'Done.']\n"
+        "events = [Entry(0, 30, 'Lost $A and $B.'), Entry(0, 40, 'It failed.'), 'Done.']\n"
         "pool([(64, 0)] * 400 + [(32, 4)] * 60 + [(n, n % 3) for n in range(40)], events=events)",
         theme=theme,
     )
@@ -133,7 +143,7 @@ def test_dask_labextension_creates_scales_adapts_and_closes_a_cluster(lab, page)
 
     lab.open()
     page.locator('.lm-TabBar-tab[data-id="dask-dashboard-launcher"]').click()
-    page.locator(".dask-ClusterManager").get_by_text("NEW", exact=True).click()
+    page.locator(".dask-ClusterManager").get_by_role("button", name="NEW").click()
     listing = page.locator(".dask-ClusterListingItem")
     expect(listing).to_contain_text("SlurmCluster 1")
     path = f"dask/clusters/{cluster()['id']}"
