@@ -1,5 +1,6 @@
 """`worker_extra_args`, read by the parser of `dask worker`."""
 
+import copy
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,18 +46,25 @@ def parse(words: tuple[str, ...], strict: bool) -> WorkerArgs:
         return WorkerArgs()
     from distributed.cli.dask_worker import main
 
+    # Without the callbacks: one of them would run --preload's module here, on the driver.
+    command = copy.copy(main)
+    command.params = [copy.copy(parameter) for parameter in main.params]
+    for parameter in command.params:
+        parameter.callback = None
     try:
-        context = main.make_context("dask worker", ["-", *words], resilient_parsing=not strict)
+        context = command.make_context("dask worker", ["-", *words], resilient_parsing=not strict)
     except click.ClickException as error:
-        known = [option for parameter in main.params for option in parameter.opts]
-        hint = nearest(error.option_name, known) if isinstance(error, click.NoSuchOption) else ""
-        raise ValueError(error.message + hint if hint else error.format_message()) from None
+        raise ValueError(error.format_message()) from None
     given = {
         name: value
         for name, value in context.params.items()
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE and value != ()
     }
     del given["scheduler"]
+    if strict and "preload" not in given:  # which takes any words that are left
+        for word in given.get("preload_argv", ()):
+            known = [option for parameter in main.params for option in parameter.opts]
+            raise ValueError(f"`dask worker` has no option {word!r}.{nearest(word, known)}")
     resources = _resources(given.pop("resources", ""))
     threads, memory_limit = given.pop("nthreads", None), given.pop("memory_limit", None)
     for parameter in main.params if strict else ():

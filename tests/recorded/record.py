@@ -35,6 +35,7 @@ def record_commands(folder, ids):
     commands = {
         "squeue": ["squeue", "--noheader", "--states=all", f"--jobs={','.join(ids.values())}"],
         "sinfo": ["sinfo", "--noheader", "--all", "--exact", f"--format={parsers.SINFO_FORMAT}"],
+        "partitions": ["scontrol", "--oneliner", "show", "partition"],
         "nodes": ["scontrol", "--oneliner", "show", "node"],
         "job-whole": ["scontrol", "--details", "show", "job", ids["whole"]],
         "job-part": ["scontrol", "--details", "show", "job", ids["part"]],

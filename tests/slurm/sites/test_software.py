@@ -16,10 +16,8 @@ IMAGE = f"{IMAGES}/worker.sif"
 AWKWARD = "a b, 'c' \"d\" $(touch run) `e` $HOME é;%j"
 
 
-def humanize_version():
-    import humanize
-
-    return humanize.__version__
+def humanize_version(client):
+    return client.submit(lambda: __import__("humanize").__version__).result(60)
 
 
 def test_the_images_package_wins_over_the_hosts(make, folder, monkeypatch):
@@ -33,19 +31,22 @@ def test_the_images_package_wins_over_the_hosts(make, folder, monkeypatch):
             file.write_text("__version__ = 'host'")
         cluster, client = make(image=IMAGE, job_script_prologue=[f"export PYTHONPATH={folder}"])
         cluster.scale(1)
-        assert client.submit(humanize_version).result(60) == "4.12.3"
+        assert humanize_version(client) == "4.12.3"
     finally:
         impostors[1].unlink()
 
 
-@pytest.mark.parametrize("image", [None, IMAGE], ids=["plain", "image"])
 @pytest.mark.parametrize(
-    ("directory", "words"),
-    [("/opt/sw/scratch", "/opt/sw/scratch"), ("/opt/sw", "/opt/sw"), ("$NOT_SET/x", r"\$NOT_SET")],
+    ("directory", "words", "image"),
+    [
+        ("/opt/sw/scratch", "folder /opt/sw/scratch is unusable", None),
+        ("$NOT_SET/x", r"\$NOT_SET, which is not set", None),
+        pytest.param("/opt/sw", "folder /opt/sw.* is unusable", IMAGE, marks=pytest.mark.long),
+    ],
 )
 def test_an_unusable_scratch_folder_is_named(make, directory, words, image):
-    cluster, _ = make(local_directory=directory, image=image, max_nodes=1)
-    cluster.scale(1)
+    cluster, _ = make(local_directory=directory, image=image, cores=16, processes=1)
+    cluster.scale(3)  # one bad node would only be avoided
     with pytest.raises(LaunchError, match=words):
         cluster.wait_for_workers(1, timeout=120)
 
@@ -101,7 +102,7 @@ def test_apptainer_comes_from_a_module_and_the_error_says_so(make):
             cluster.wait_for_workers(1, timeout=120)
         cluster, client = make(image=IMAGE, job_script_prologue=["module load apptainer"])
         cluster.scale(1)
-        assert client.submit(humanize_version).result(60) == "4.12.3"
+        assert humanize_version(client) == "4.12.3"
 
 
 @pytest.fixture

@@ -67,6 +67,19 @@ async def test_a_jump_host_is_used_and_checked_against_the_systems_known_hosts(h
     assert await hostname("far") == "hub"
 
 
+async def test_a_loop_of_jump_hosts_is_named(home):
+    (home / "config").write_text("ProxyJump login\n")
+    with pytest.raises(ShellError, match="form a loop"):
+        await hostname("hub")
+
+
+async def test_keys_that_are_missing_or_locked_are_passed_over(home):
+    sh("ssh-keygen", "-q", "-t", "ed25519", "-N", "passphrase", "-f", home / "locked")
+    names = "missing", "locked", "id_ed25519"
+    (home / "config").write_text("".join(f"IdentityFile ~/.ssh/{name}\n" for name in names))
+    assert await hostname("hub") == "hub"
+
+
 async def test_an_unknown_key_is_refused_since_ssh_would_ask(home):
     (home / "config").write_text(NO_KNOWN_HOSTS)
     with pytest.raises(ShellError, match="not in the known hosts"):
@@ -158,7 +171,8 @@ def notebook_on_hub(**arguments):
 
         def cell(line):
             driver.stdin.write(line + "\n")
-            assert (answer := driver.stdout.readline()), "the driver has exited"
+            answer = driver.stdout.readline()
+            assert answer, "the driver has exited"
             return answer.strip()
 
         cell.driver = driver

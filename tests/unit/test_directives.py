@@ -1,0 +1,110 @@
+"""From `job_extra_directives` and the other arguments to a job's options."""
+
+import pytest
+
+from dask_slurmpool import SettingsError
+from dask_slurmpool.planning.ledger import Request
+from dask_slurmpool.settings import directives
+from dask_slurmpool.settings.cluster import Settings
+from dask_slurmpool.slurm.options import job_options
+
+
+def options(exclude=(), **arguments):
+    given = {"cores": 4, "processes": 2, "memory": "4GiB", "site": "ssh://login", **arguments}
+    settings = Settings.read(given)
+    kind = settings.first_kinds()[0]
+    size = kind.size.times(kind.group)
+    request = Request(kind, settings.nodes_per_allocation, size, frozenset(exclude))
+    chosen = job_options(request, settings, ask_memory=True)
+    assert chosen.pop("job-name") == settings.pool_name
+    return chosen
+
+
+@pytest.mark.parametrize(
+    ("lines", "parsed"),
+    [
+        (['--qos="low"'], {"qos": "low"}),
+        ("--qos low", {"qos": "low"}),
+        (["--qos", "low"], {"qos": "low"}),
+        (["-qlow -C 'a&b'"], {"qos": "low", "constraint": "a&b"}),
+        (["#SBATCH --time 0-00:01:00  # short"], {"time": "0-00:01:00"}),
+        (["--comment='$(id) #1, é'"], {"comment": "$(id) #1, é"}),
+        (["--nice -5", "--contiguous"], {"nice": "-5", "contiguous": None}),
+        (["--qos=low\n#SBATCH --mem=2G"], {"qos": "low", "mem": "2G"}),
+        (["-S 2"], {"S": "2"}),
+        ({"-C fast": None}, {"constraint": "fast"}),
+    ],
+)
+def test_lines_are_split_as_sbatch_splits_them(lines, parsed):
+    assert directives.parse(lines) == parsed
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("qos=low", "not an option"),
+        ("\N{EN DASH}qos=low", "not an option"),
+        ("--array=1-4", "--array cannot apply"),
+        ("--wrap=hostname", "--wrap cannot apply"),
+        ("-N 2-4", "--nodes.*whole number"),
+        ("--clusters=a,b", "one Slurm cluster"),
+        ("--gres=gpu:3", "3 GPUs cannot be split evenly"),
+        ("--gres=gpu:a:2,gpu:b:2", "of one type"),
+    ],
+)
+def test_what_cannot_apply_is_refused_by_name(line, words):
+    with pytest.raises(SettingsError, match=words):
+        options(job_extra_directives=[line])
+
+
+def test_a_whole_node_is_asked_for_with_all_its_memory():
+    assert options(queue="q", account="a", walltime="2h") == {
+        "nodes": "1",
+        "exclusive": None,
+        "mem": "0",
+        "cpus-per-task": "2",
+        "partition": "q",
+        "account": "a",
+        "time": "2:00:00",
+    }
+
+
+def test_part_of_a_node_is_one_group_and_our_own_memory_rounded_up():
+    chosen = options(exclusive=False, memory="500MB")
+    assert (chosen["cpus-per-task"], chosen["mem"], "exclusive" in chosen) == ("4", "733M", False)
+
+
+def test_the_users_options_win_over_ours():
+    chosen = options(walltime="5", job_extra_directives=["-t 9", "--mem-per-cpu=1G", "-N2"])
+    assert (chosen["time"], chosen["nodes"]) == ("9", "2")
+    assert "mem" not in chosen
+    assert "no-kill" in chosen
+
+
+@pytest.mark.parametrize(("skip", "gone"), [("--mem", "mem"), ("-t ", "time"), ("-A", "account")])
+def test_job_directives_skip_matches_as_in_dask_jobqueue(skip, gone):
+    assert options(account="a").keys() - options(account="a", job_directives_skip=[skip]) == {gone}
+
+
+@pytest.mark.parametrize(
+    ("line", "gres"),
+    [
+        ("--gres=gpu:2", "gpu:1"),
+        ("--gres gpu:a100:4,tmp:10G", "gpu:a100:2,tmp:10G"),
+        ("--gpus-per-node=a100:2", "gpu:a100:1"),
+        ("-G 2", "gpu:1"),
+    ],
+)
+def test_gpu_directives_are_split_among_the_group(line, gres):
+    assert options(job_extra_directives=[line])["gres"] == gres
+
+
+def test_gpus_said_twice_must_agree():
+    assert options(gpus=1, job_extra_directives=["--gres=gpu:v100:2"])["gres"] == "gpu:v100:1"
+    with pytest.raises(SettingsError, match="gpus=2, but job_extra_directives come to 1"):
+        options(gpus=2, job_extra_directives=["--gres=gpu:2"])
+
+
+def test_nodes_that_we_avoid_are_added_to_the_users():
+    chosen = options(exclude=["n01", "n02"], job_extra_directives=["-x n09"])
+    assert chosen["exclude"] == "n[01-02],n09"
