@@ -94,7 +94,8 @@ def bursts(make: Make, **adapt: Any) -> Values:
     Jobs take whole nodes and have `--begin=now+20`; Slurm is prompted to schedule each when its
     time comes, and the waits that it recorded are shown. dask-jobqueue, tuned as in `one`, runs
     with its default `adapt()`, and with a `wait_count` as long as the pool's `idle_timeout`. By
-    default it queues again for each burst, so the gap grows with the number of bursts.
+    default it queues again for each burst, and may cancel and resubmit a job that is waiting, so
+    the gap grows with the number of bursts.
     Node-seconds are from `sacct`, until the cluster is closed after the last result.
     """
     with (
