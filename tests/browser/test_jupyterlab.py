@@ -14,6 +14,8 @@ import yaml
 from playwright.sync_api import expect
 from support import eventually
 
+from dask_slurmpool import connect
+
 PREFIX = "/user/user/"
 SMALL = {"cores": 1, "memory": "1GiB"}
 ARGUMENTS = {"site": "local", "scheduler_options": {"dashboard_address": "127.0.0.1:0"}}
@@ -143,13 +145,15 @@ def test_dask_labextension_creates_scales_adapts_and_closes_a_cluster(lab, page)
 
     lab.open()
     page.locator('.lm-TabBar-tab[data-id="dask-dashboard-launcher"]').click()
-    page.locator(".dask-ClusterManager").get_by_role("button", name="NEW").click()
+    page.locator("#dask-dashboard-launcher").get_by_text("NEW", exact=True).click()
     listing = page.locator(".dask-ClusterListingItem")
     expect(listing).to_contain_text("SlurmCluster 1")
     path = f"dask/clusters/{cluster()['id']}"
 
     lab.api("PATCH", path, {"workers": 2})
     expect(listing).to_contain_text("Number of Workers: 2")
+    with connect(cluster()["scheduler_address"]) as client:
+        assert client.submit(sum, [1, 2]).result() == 3
     lab.api("PATCH", path, {"adapt": {"minimum": 1, "maximum": 2}})
     expect(listing).to_contain_text("Number of Workers: 1")
     assert cluster()["adapt"] == {"minimum": 1, "maximum": 2}
