@@ -1,6 +1,7 @@
 """The driver's end of one agent, from its launch to its end."""
 
 import asyncio
+import contextlib
 import json
 import math
 from dataclasses import dataclass, field
@@ -57,6 +58,7 @@ class Agent:
         self.name = f"agent {node.name} {job_id}"
         self.workers: dict[str, Booking] = {}
         self._ends_at = math.inf
+        self._flushed = asyncio.Event()
         self._ready: tuple[Process, Lease] | None = None
 
     def start(self, bookings: list[Booking]) -> None:
@@ -68,6 +70,14 @@ class Agent:
             self._ready[0].write(encode({"op": "stop", "name": name}))
         elif self.workers.pop(name, None):
             self._means.post(Gone((name,)))
+
+    async def flush(self) -> None:
+        """Fetch what workers have printed and the agent has not sent yet."""
+        if self._ready:
+            self._flushed.clear()
+            self._ready[0].write(encode({"op": "flush"}))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._flushed.wait(), _LAST_WORDS_SECONDS)
 
     def end_at(self, moment: float) -> None:
         self._ends_at = moment
@@ -167,15 +177,17 @@ class Agent:
         match message:
             case {"op": "output", "name": name, "text": text}:
                 means.logs.add(name, text)
-            case {"op": "died", "name": name, "address": address, "running": running}:
+            case {"op": "died", "name": name, "address": address, "suspects": suspects}:
                 if name in self.workers:
                     means.logs.note_death(name)
-                means.post(Died(address, frozenset(running)))
-            case {"op": "ended", "name": name, "error": error}:
+                means.post(Died(address, None if suspects is None else frozenset(suspects)))
+            case {"op": "ended", "name": name, "error": error, "lasting": lasting}:
                 del self.workers[name]
                 words = f"Worker {name} {error}. Its log ends:\n{means.logs.tail(name)}"
                 means.logs.retire(name)
-                means.post(Gone((name,), self._fault(words, of_kind=True) if error else None))
+                means.post(Gone((name,), self._fault(words, True, lasting) if error else None))
+            case {"op": "flushed"}:
+                self._flushed.set()
             case {"op": "notice", "text": text}:
                 means.post(Notice(text))
             case {"op": "threaded", "module": module}:

@@ -72,6 +72,12 @@ class Agents:
             tasks.append(task)
         self._tasks.start(self._disconnect(node, tasks))
 
+    async def flush(self) -> None:
+        """Complete the files in `log_directory`, before the jobs are cancelled."""
+        if self._means.settings.log_directory:
+            agents = (agent for here in self._agents.values() for agent, _ in here.values())
+            await asyncio.gather(*(agent.flush() for agent in agents))
+
     async def close(self) -> None:
         for node in list(self._agents):
             self.leave(node)

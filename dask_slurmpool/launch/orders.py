@@ -23,8 +23,15 @@ from .script import start_up_variables
 _MODULES = (
     "boot protocol entropy warm keys hardware network forking worker process reporting keeper agent"
 )
-# A stopped driver reads nothing, and by default a worker gives it up after 30 s.
-_PATIENT = {"distributed": {"comm": {"timeouts": {"tcp": "1h"}}}}
+# Workers' defaults that differ from Dask's.
+_DEFAULTS = {
+    "distributed": {
+        # A stopped driver reads nothing, and after this long a worker gives it up.
+        "comm": {"timeouts": {"tcp": "1h"}},
+        # At Dask's 20 ms, measuring the event loop is most of what an idle worker does.
+        "admin": {"tick": {"interval": "250ms"}},
+    }
+}
 
 
 def greeting(
@@ -48,7 +55,7 @@ def greeting(
     own_python = not software.image and software.python in ((), (sys.executable,))
     orders = Orders(
         distributed=distributed.__version__,
-        config=dask.config.merge(_PATIENT, driver.config),
+        config=dask.config.merge(_DEFAULTS, driver.config),
         inherited={k: v for k, v in driver.environment.items() if k.startswith("DASK_")},
         path=list(driver.path) if own_python else [],
         imports=[name for name in software.imports if name not in threaded],

@@ -88,8 +88,12 @@ async def _serve(shared: Shared, from_driver: int, rubbish: list[str]) -> None:
                 for booking in message["workers"]:
                     keepers[booking["name"]] = Keeper(shared, booking, message["scheduler"])
                     group.create_task(keep(booking["name"]))
-            elif keeper := keepers.get(message["name"]):
-                keeper.stop()
+            elif message["op"] == "flush":
+                for keeper in keepers.values():
+                    keeper.output.flush()
+                shared.report("flushed")
+            elif message["name"] in keepers:
+                keepers[message["name"]].stop()
         forking.clean_up(rubbish)
 
 

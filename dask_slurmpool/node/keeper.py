@@ -50,7 +50,7 @@ class Shared:
 class Keeper:
     def __init__(self, shared: Shared, booking: Booking, scheduler: str) -> None:
         self._shared, self._booking, self._scheduler = shared, booking, scheduler
-        self._output = Output(booking["name"], shared.orders["output_limit"], shared.report)
+        self.output = Output(booking["name"], shared.orders["output_limit"], shared.report)
         self._over = asyncio.Event()
         self._crashes = 0
         self._error: str | None = None
@@ -64,10 +64,11 @@ class Keeper:
             await (self._run_nanny() if orders["nanny"] and not orders["command"] else self._run())
         except Exception as error:
             if self._error is None and not self._over.is_set():
-                self._output.note(traceback.format_exc())
+                self.output.note(traceback.format_exc())
                 self._error = f"could not start: {error.__cause__ or error}"
-        self._output.close()
-        self._shared.report("ended", name=self._booking["name"], error=self._error)
+        self.output.close()
+        lasting = self._crashes >= _CRASHES
+        self._shared.report("ended", name=self._booking["name"], error=self._error, lasting=lasting)
 
     async def _run_nanny(self) -> None:
         nanny: Nanny = _Nanny(self, **self._options())
@@ -123,17 +124,20 @@ class Keeper:
             self._judge(how)
             on_exit(how.code)
 
-        return ForkedProcess(shared.forker, self._output.descriptor, birth, exited)
+        return ForkedProcess(shared.forker, self.output.descriptor, birth, exited)
 
     def _judge(self, how: Exit) -> None:
         if how.address:
-            running = [] if how.asked else how.running
-            verdict = {"name": self._booking["name"], "address": how.address, "running": running}
+            verdict = {
+                "name": self._booking["name"],
+                "address": how.address,
+                "suspects": how.suspects,
+            }
             report = functools.partial(self._shared.report, "died", **verdict)
             asyncio.get_running_loop().call_later(_VERDICT_SECONDS, report)
         if how.asked:
             return
-        self._output.note(f"The worker {how}.")
+        self.output.note(f"The worker {how}.")
         crashed = how.code != 0 and not how.running and how.lived < _YOUNG_SECONDS
         self._crashes = self._crashes + 1 if crashed else 0
         if not how.address:

@@ -29,8 +29,20 @@ class Exit:
     lived: float
     address: str | None
     running: list[str]
+    over_memory: bool
+
+    @property
+    def suspects(self) -> list[str] | None:
+        """The tasks that may have caused it. None means any that the worker had been given."""
+        if self.asked:
+            return []
+        from_outside = -self.code in (signal.SIGKILL, signal.SIGTERM) and not self.over_memory
+        # Fetching a task's inputs can kill a worker too, before the task has begun.
+        return self.running if self.running or from_outside else None
 
     def __str__(self) -> str:
+        if self.over_memory:
+            return "was killed for exceeding its memory"
         if self.code < 0:
             return f"was killed by signal {-self.code} ({signal.strsignal(-self.code)})"
         return f"exited with status {self.code}"
@@ -41,18 +53,22 @@ class Handle:
 
     def __init__(self) -> None:
         self.pid: int | None = None
-        self.asked = False
+        self.asked = self.over_memory = False
         self.born = time.monotonic()
         self.started: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.Event()
 
-    def terminate(self, number: int = signal.SIGTERM) -> None:
+    def terminate(self) -> None:
+        self.over_memory = True
+        self.send(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self.send(signal.SIGKILL)
+
+    def send(self, number: int) -> None:
         if self.pid and not self.ended.is_set():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
-
-    def kill(self) -> None:
-        self.terminate(signal.SIGKILL)
 
 
 class ForkedProcess:
@@ -95,7 +111,7 @@ class ForkedProcess:
                 )
         elif not handle.asked:
             handle.asked = True
-            handle.terminate()
+            handle.send(signal.SIGTERM)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(handle.ended.wait(), timeout * 0.8)
         handle.kill()
@@ -128,4 +144,5 @@ class ForkedProcess:
         if not handle.started.done():
             handle.started.set_result(Status.failed)
         handle.ended.set()
-        self._on_exit(Exit(code, handle.asked, time.monotonic() - handle.born, address, running))
+        lived = time.monotonic() - handle.born
+        self._on_exit(Exit(code, handle.asked, lived, address, running, handle.over_memory))

@@ -1,8 +1,8 @@
 """What the driver and an agent say to each other: one JSON object a line.
 
-To the agent:    start (workers, scheduler, probe), stop (name)
+To the agent:    start (workers, scheduler, probe), stop (name), flush
 To the driver:   ready, threaded (module), notice (text), output (name, text),
-                 died (name, address, running), ended (name, error)
+                 died (name, address, suspects), ended (name, error, lasting), flushed
 """
 
 import json

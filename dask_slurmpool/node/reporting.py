@@ -55,34 +55,35 @@ class Output:
         if (excess := len(self._unsent) - self._limit) > 0:
             del self._unsent[:excess]
             self._dropped += excess
-        self._flush_soon()
+        self._send_soon()
 
     def note(self, line: str) -> None:
         self._read()
         self.add(f"{line}\n".encode())
 
     def close(self) -> None:
-        self._read()
+        self.flush()
         asyncio.get_running_loop().remove_reader(self._source)
         os.close(self._source)
         os.close(self.descriptor)
-        if self._timer:
-            self._timer.cancel()
-        self._flush()
+
+    def flush(self) -> None:
+        self._read()
+        self._send()
 
     def _read(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self.add(os.read(self._source, 1 << 16))
 
-    def _flush_soon(self) -> None:
+    def _send_soon(self) -> None:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._on_time)
 
     def _on_time(self) -> None:
         self._timer = None
-        self._flush_soon() if self._report.behind else self._flush()
+        self._send_soon() if self._report.behind else self._send()
 
-    def _flush(self) -> None:
+    def _send(self) -> None:
         gap = f"[{self._dropped} bytes of output left out]\n" if self._dropped else ""
         if self._unsent:
             self._report(

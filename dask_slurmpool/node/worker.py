@@ -10,9 +10,13 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+import distributed.protocol.core
+from dask.task_spec import Task
 from distributed import Worker, WorkerPlugin
 from distributed.compatibility import asyncio_run
 from distributed.config import get_loop_factory
+from distributed.protocol import pickle
+from tornado.ioloop import PeriodicCallback
 
 from . import entropy, keys
 
@@ -38,13 +42,43 @@ class RunningTasks(WorkerPlugin):
     def __init__(self, file: int) -> None:
         self._file = file
         self._keys: dict[Any, str] = {}
+        self._profiler: PeriodicCallback | None = None
+
+    def setup(self, worker: Worker) -> None:
+        """Dask's profiler wakes a hundred times a second. Here it rests while no task runs."""
+        if profiler := worker.periodic_callbacks.get("profile"):
+            self._profiler = profiler
+            profiler.callback = lambda: worker.trigger_profile() if self._keys else profiler.stop()
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         if finish == "executing":
             self._keys[key] = json.dumps(str(key))
+            if self._profiler and not self._profiler.is_running():
+                self._profiler.start()
         elif finish in _RUNNING_STATES or self._keys.pop(key, None) is None:
             return
         os.pwrite(self._file, f"[{','.join(self._keys.values())}]\n".encode(), 0)
+
+
+class _TolerantPickle:
+    """Turns a task that cannot be unpickled here into one that raises why.
+
+    Dask would close the worker instead, and then the next. A module that the image lacks is the
+    usual cause.
+    """
+
+    dumps = staticmethod(pickle.dumps)
+
+    @staticmethod
+    def loads(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return pickle.loads(*args, **kwargs)
+        except Exception as error:
+            return Task(None, _raise, error)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def main(channel: Connection, output: int, running: int) -> None:
@@ -61,6 +95,7 @@ def main(channel: Connection, output: int, running: int) -> None:
         channel.send(("started", (None, None)))
         os.execv(sys.executable, [sys.executable, *birth.make])
     sys.path[:] = birth.path
+    distributed.protocol.core.pickle = _TolerantPickle  # type: ignore[assignment]
     entropy.reseed()
     for name in birth.imports:
         importlib.import_module(name)

@@ -91,10 +91,10 @@ class Left:
 
 @dataclass(frozen=True)
 class Died:
-    """A worker's process died under a living agent, while it ran these tasks."""
+    """A worker's process died under a living agent."""
 
     address: str
-    running: frozenset[str]
+    suspects: frozenset[str] | None  # keys; none means every task that it had been given
 
 
 @dataclass(frozen=True)

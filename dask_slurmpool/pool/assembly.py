@@ -120,6 +120,7 @@ class Assembly:
         endings = [self._site.close()]
         if edges := self._edges:
             await edges.work.stop()
+            await edges.agents.flush()
             endings += [edges.surveys.stop(), edges.agents.close()]
         try:
             async with asyncio.timeout(CLOSE_TIMEOUT):

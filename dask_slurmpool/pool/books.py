@@ -77,8 +77,8 @@ class Books:
             case events.Drained(name) if found := ledger.find(name):
                 ledger.move([name], "stopping", now)
                 self._edges.agents.stop(found[0].key, name)
-            case events.Died(address, running):
-                self._edges.work.judge(address, running)
+            case events.Died(address, suspects):
+                self._edges.work.judge(address, suspects)
             case events.Gone():
                 self._bury(event, now)
             case events.Notice(text):

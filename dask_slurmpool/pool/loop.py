@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections import deque
 from collections.abc import Sequence
 
@@ -63,11 +62,11 @@ class Pool:
         try:
             while True:
                 self._inbox.woken.clear()
-                watchers, began = list(self._watchers), time.perf_counter()
+                watchers, began = list(self._watchers), loop.time()
                 await self._round(loop.time())
                 self._answer(watchers)
                 # However many events come, most of the time is left to the scheduler.
-                await asyncio.sleep(min(tunables.TICK, 2 * (time.perf_counter() - began)))
+                await asyncio.sleep(min(tunables.TICK, 2 * (loop.time() - began)))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(tunables.TICK):
                         await self._inbox.woken.wait()

@@ -37,7 +37,7 @@ def fail(scheduler: Scheduler, keys: Iterable[Key], error: BaseException) -> Non
 @dataclass
 class _Case:
     worker: WorkerState
-    suspects: list[TaskState]
+    tasks: list[TaskState]
     timer: asyncio.TimerHandle
 
 
@@ -46,7 +46,7 @@ class Blame:
         self._scheduler = scheduler
         self._allowed, scheduler.allowed_failures = scheduler.allowed_failures, sys.maxsize
         self._cases: dict[str, _Case] = {}
-        self._early: dict[str, frozenset[str]] = {}
+        self._early: dict[str, frozenset[str] | None] = {}
         self._undecided: Counter[Key] = Counter()
         self._parked: dict[Key, tuple[set[str] | None, bool]] = {}
         self._condemned: dict[Key, BaseException] = {}
@@ -54,30 +54,30 @@ class Blame:
 
     def open(self, worker: WorkerState, keys: Collection[Key], has_witness: bool) -> None:
         """The worker is lost, and Dask is about to run its tasks elsewhere."""
-        suspects = [self._scheduler.tasks[key] for key in keys]
-        for task in suspects:
+        tasks = [self._scheduler.tasks[key] for key in keys]
+        for task in tasks:
             self._undecided[task.key] += 1
             if task.suspicious > self._allowed:
                 self._park(task)
         # With no agent to watch it, as under `worker_command`, Dask's own rule holds.
-        silence = frozenset() if has_witness else frozenset(map(str, keys))
-        running = self._early.pop(worker.address, None)
+        silence: frozenset[str] | None = frozenset() if has_witness else None
         timer = asyncio.get_running_loop().call_later(
-            _VERDICT_SECONDS if running is None else 0,
+            0 if worker.address in self._early else _VERDICT_SECONDS,
             self.decide,
             worker.address,
-            silence if running is None else running,
+            self._early.pop(worker.address, silence),
         )
-        self._cases[worker.address] = _Case(worker, suspects, timer)
+        self._cases[worker.address] = _Case(worker, tasks, timer)
 
-    def decide(self, address: str, running: frozenset[str]) -> None:
+    def decide(self, address: str, guilty: frozenset[str] | None) -> None:
+        """Take back the marks of tasks that are not `guilty`. With None, all marks stand."""
         if (case := self._cases.pop(address, None)) is None:
             if address in self._scheduler.workers:
-                self._early[address] = running
+                self._early[address] = guilty
             return
         case.timer.cancel()
-        for task in case.suspects:
-            if str(task.key) not in running:
+        for task in case.tasks:
+            if guilty is not None and str(task.key) not in guilty:
                 task.suspicious -= 1
                 task.prefix.suspicious -= 1
             self._undecided[task.key] -= 1

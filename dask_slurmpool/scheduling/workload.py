@@ -117,8 +117,8 @@ class Workload(SchedulerPlugin):
         if workers:
             self._tasks.start(self._remove(workers))
 
-    def judge(self, address: str, running: frozenset[str]) -> None:
-        self._blame.decide(address, running)
+    def judge(self, address: str, suspects: frozenset[str] | None) -> None:
+        self._blame.decide(address, suspects)
 
     def fail(self, kind: str | None, error: SlurmPoolError, spare_general: bool = False) -> None:
         """Fail the waiting tasks of a kind that will have no worker; with None, those of no kind.

@@ -125,7 +125,8 @@ def test_a_stopped_driver_keeps_its_nodes_its_workers_and_their_data(drive, seco
     monkeypatch.setenv("DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL", "15s")
     driver = drive("lease_timeout=10", workers=2)
     # Workers go on writing to a scheduler that does not read.
-    chatter = "lambda: [__import__('distributed').print('x' * 10**5) or time.sleep(.05) for _ in range(400)]"
+    chatter = "lambda: [shout('x' * 10**5) or time.sleep(0.05) for _ in range(400)]"
+    say(driver, "from distributed import print as shout")
     say(driver, "cluster.wait_for_workers(2); client.unsubscribe_topic('print')")
     say(driver, f"noise = client.submit({chatter}); print(sorted(client.nthreads()))")
     workers, jobs = driver.stdout.readline(), drive.ours()

@@ -116,7 +116,9 @@ def test_only_the_task_that_kills_its_worker_is_blamed(make, nanny):
     with pytest.raises(KilledWorker, match="on 3 different workers"):
         guilty.result()
     assert client.gather(innocent) == list(range(10))
-    logs = eventually(lambda: (text := "".join(cluster.get_logs().values())).count("signal 9") == 3 and text)
+    logs = eventually(
+        lambda: (text := "".join(cluster.get_logs().values())).count("signal 9") == 3 and text
+    )
     assert logs.count("my last words") == 3
 
 

@@ -25,7 +25,9 @@ def jobs_ever(cluster):
 
 
 def executing(client):
-    return sum(client.run(lambda dask_worker: len(dask_worker.state.executing), on_error="ignore").values())
+    return sum(
+        client.run(lambda dask_worker: len(dask_worker.state.executing), on_error="ignore").values()
+    )
 
 
 def test_long_tasks_never_seen_before_get_workers_before_the_first_one_ends(make):
@@ -49,7 +51,9 @@ def test_a_maximum_below_one_node_makes_one_allocation_which_outlasts_a_pause(ma
     cluster, client = make()
     cluster.adapt(maximum=3, **QUICK)
     for _ in range(2):
-        names = client.gather(client.map(lambda _: time.sleep(0.1) or get_worker().name, range(40), pure=False))
+        names = client.gather(
+            client.map(lambda _: time.sleep(0.1) or get_worker().name, range(40), pure=False)
+        )
         assert len(set(names)) == 3
         eventually(lambda: not cluster.ledger.workers)
         assert len(nodes(cluster)) == jobs_ever(cluster) == 1
@@ -95,7 +99,9 @@ def test_under_max_nodes_one_kind_makes_room_for_the_next(make):
 
 
 def test_a_large_worker_is_not_starved_by_small_ones_with_endless_work(make):
-    cluster, client = make(kinds={"small": SMALL, "large": {"cores": 8, "memory": "1GiB"}}, max_nodes=1)
+    cluster, client = make(
+        kinds={"small": SMALL, "large": {"cores": 8, "memory": "1GiB"}}, max_nodes=1
+    )
     cluster.adapt()
     endless = client.map(lambda _: time.sleep(0.5), range(5000), resources={"small": 1})
     cluster.wait_for_workers(16, kind="small")
@@ -104,11 +110,13 @@ def test_a_large_worker_is_not_starved_by_small_ones_with_endless_work(make):
 
 
 def test_where_no_room_can_ever_be_made_the_task_says_so(make):
-    cluster, client = make(kinds={"small": SMALL, "whole": {"cores": 16, "memory": "1GiB"}}, max_nodes=1)
+    cluster, client = make(
+        kinds={"small": SMALL, "whole": {"cores": 16, "memory": "1GiB"}}, max_nodes=1
+    )
     cluster.scale(1, kind="small")
     cluster.wait_for_workers(1)
     cluster.adapt(kind="whole")
-    with pytest.raises(NoRoomError, match="max_nodes=1 leaves no room .* 'whole'"):
+    with pytest.raises(NoRoomError, match=r"max_nodes=1 leaves no room .* 'whole'"):
         client.submit(abs, -1, resources={"whole": 1}).result(timeout=20)
 
 

@@ -41,7 +41,9 @@ def test_the_second_example_of_the_manual(make):
     def version():
         return my_kind(), __import__("humanize").__version__
 
-    seen = dict(client.submit(version, resources={k: 1}, pure=False).result() for k in ("etl", "train"))
+    seen = dict(
+        client.submit(version, resources={k: 1}, pure=False).result() for k in ("etl", "train")
+    )
     assert list(seen) == ["etl", "train"]
     assert seen["etl"] != seen["train"]
     with cluster.on("etl"):
@@ -58,7 +60,9 @@ def test_kinds_that_can_share_a_node_do_and_keep_their_own_variables(make):
     cluster.scale(1, kind="large")
     cluster.wait_for_workers(9)
     assert len(live_jobs()) == 1
-    seen = client.run(lambda dask_worker: (dask_worker.name[:5], os.getenv("OWN"), os.getenv("BOTH")))
+    seen = client.run(
+        lambda dask_worker: (dask_worker.name[:5], os.getenv("OWN"), os.getenv("BOTH"))
+    )
     assert set(seen.values()) == {("small", "small", "yes"), ("large", None, "yes")}
 
 

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from ClusterShell.NodeSet import NodeSet
 from docker_slurm import NODES, apptainer_missing, as_root, processes_of_user
 from support import IMAGES, eventually, live_jobs, nodes, queue, told
 
@@ -71,6 +72,15 @@ def test_an_image_needs_only_distributed_and_has_its_binds(make, folder):
     assert client.submit(look).result() == ((None, None), "bound", False)
 
 
+def test_a_task_that_needs_a_module_which_the_image_lacks_says_so_and_harms_no_worker(make):
+    cluster, client = make(n_workers=1, image=WORKER)
+    pid = client.submit(os.getpid, pure=False).result()
+    with pytest.raises(ModuleNotFoundError, match="ClusterShell"):
+        client.submit(NodeSet, "node[1-2]").result()
+    assert client.submit(os.getpid, pure=False).result() == pid
+    assert cluster.ledger.kinds["default"].running == 1
+
+
 def test_the_prologue_runs_in_a_login_shell_before_the_container(make):
     with apptainer_missing(*NODES):
         prologue = ["echo noise; read nothing", "module load apptainer", "export FROM=prologue"]
@@ -79,7 +89,9 @@ def test_the_prologue_runs_in_a_login_shell_before_the_container(make):
 
 
 def test_python_may_be_a_whole_command(make):
-    _, client = make(n_workers=1, python=f"apptainer exec --cleanenv {WORKER} python", env={"A": "b"})
+    _, client = make(
+        n_workers=1, python=f"apptainer exec --cleanenv {WORKER} python", env={"A": "b"}
+    )
     seen = client.submit(lambda: (os.environ["APPTAINER_NAME"], os.environ["A"])).result()
     assert seen == ("worker.sif", "b")
 

@@ -40,8 +40,12 @@ def test_a_client_with_no_keys_or_with_another_clusters_is_refused(make):
     assert len(cluster.scheduler.clients) == before
 
 
-@pytest.mark.parametrize("command", ["distributed.cli.dask_worker", "distributed.cli.dask_worker --no-dashboard"])
-def test_keys_and_variables_are_on_no_command_line_and_in_no_file_that_others_can_read(make, command):
+@pytest.mark.parametrize(
+    "command", ["distributed.cli.dask_worker", "distributed.cli.dask_worker --no-dashboard"]
+)
+def test_keys_and_variables_are_on_no_command_line_and_in_no_file_that_others_can_read(
+    make, command
+):
     cluster, client = make(n_workers=1, env={"TOKEN": "hunter2hunter2"}, worker_command=command)
     assert client.submit(abs, -1).result() == 1
     key_line = cluster.security.tls_worker_key.splitlines()[2]
@@ -68,8 +72,10 @@ def test_the_address_is_enough_in_the_driver_in_its_children_and_in_tasks(make):
     cluster, client = make(cores=2, processes=1, n_workers=1, image=f"{IMAGES}/worker.sif")
     address = cluster.scheduler_address
     assert _square_through(address) == 9
-    assert client.submit(_square_through, address).result() == 9
-    child = "import sys, distributed; print(distributed.Client(sys.argv[1]).submit(abs, -9).result())"
+    assert client.submit(lambda: _square_through(address)).result() == 9
+    child = (
+        "import sys, distributed; print(distributed.Client(sys.argv[1]).submit(abs, -9).result())"
+    )
     assert subprocess.check_output([sys.executable, "-c", child, address]) == b"9\n"
     forked = multiprocessing.get_context("fork").Process(target=_square_through, args=(address,))
     forked.start()
@@ -88,7 +94,10 @@ def test_connect_works_from_any_other_process_of_the_user(make, tmp_path):
     )
     targets = [address, file, f"login:{address.rpartition(':')[2]}"]
     stranger = {"HOME": str(Path.home())}
-    assert subprocess.check_output([sys.executable, "-c", program, *targets], env=stranger) == b"9\n" * 3
+    assert (
+        subprocess.check_output([sys.executable, "-c", program, *targets], env=stranger)
+        == b"9\n" * 3
+    )
     cluster.close()
     with pytest.raises(SlurmPoolError, match="no keys"):
         connect(address)
