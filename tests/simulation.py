@@ -211,7 +211,9 @@ class Work:
         return Observation(demand, busy=any(one.tasks for one in demand.values()))
 
     def set_tasks(self, kind, tasks, duration=None):
-        self.demand[kind] = replace(self.demand[kind], batches=[Batch(tasks, duration)] * bool(tasks))
+        self.demand[kind] = replace(
+            self.demand[kind], batches=[Batch(tasks, duration)] * bool(tasks)
+        )
 
     def load(self, name):
         return self.loads.get(name, Load())
@@ -227,7 +229,9 @@ class Work:
 
 
 class Simulation:
-    def __init__(self, kinds, nodes=8, size=(16, 64 * GIB, 0), walltime=math.inf, loop=None, **more):
+    def __init__(
+        self, kinds, nodes=8, size=(16, 64 * GIB, 0), walltime=math.inf, loop=None, **more
+    ):
         self.loop = loop or VirtualLoop()
         # Read as for the local site, which needs no Slurm, and then given a real site's limits.
         read = Settings.read({"site": "local", "kinds": kinds, **more})

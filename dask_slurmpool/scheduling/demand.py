@@ -1,8 +1,10 @@
 """Which tasks could run now, kept up to date as they change, so that reading it is cheap."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
@@ -12,16 +14,30 @@ from ..planning.adapting import Batch
 from ..planning.kinds import Kind
 
 _RUNNABLE = frozenset({"no-worker", "queued", "processing"})
+_SILENCE_SECONDS = 2
 
 Needs = tuple[tuple[str, float], ...]
 
 
-class Bucket(NamedTuple):
+@dataclass(slots=True)
+class Bucket:
     """Runnable tasks of one function that need the same resources."""
 
     needs: Needs
     prefix: TaskPrefix
-    keys: set[Key]
+    keys: set[Key] = field(default_factory=set)
+    # Dask's own average follows the last few tasks, so that one slow task would buy a node.
+    finished: int = 0
+    seconds: float = 0
+    finished_at: float = 0
+
+    @property
+    def duration(self) -> float | None:
+        if not self.finished:
+            return self.prefix.duration_average if self.prefix.duration_average >= 0 else None
+        # If none has finished for a while, those that run now are at least that long.
+        silence = time.monotonic() - self.finished_at
+        return max(self.seconds / self.finished, silence if silence > _SILENCE_SECONDS else 0)
 
     def kind_among(self, kinds: Sequence[Kind]) -> Kind | None:
         """Tasks that need nothing fall to the first kind."""
@@ -30,9 +46,8 @@ class Bucket(NamedTuple):
     def batch_for(self, kind: Kind) -> Batch:
         # A task that takes all of a resource takes all of the worker's threads with it.
         at_once = min([kind.threads, *(kind.resources[r] // n for r, n in self.needs if n > 0)])
-        duration = self.prefix.duration_average
         tasks = math.ceil(len(self.keys) * kind.threads / at_once)
-        return Batch(tasks, duration if duration >= 0 else None)
+        return Batch(tasks, self.duration)
 
 
 def supplies(resources: Mapping[str, float], needs: Needs) -> bool:
@@ -45,35 +60,41 @@ class RunnableTasks(SchedulerPlugin):
     def __init__(self, scheduler: Scheduler, on_new_work: Callable[[], None]) -> None:
         self._scheduler, self._on_new_work = scheduler, on_new_work
         self._buckets: dict[tuple[Needs, TaskPrefix], Bucket] = {}
-        self._homes: dict[Key, set[Key]] = {}
+        self._homes: dict[Key, Bucket] = {}
         self.longest_task = 0.0
         self.ever_runnable = 0
 
     def buckets(self) -> Iterator[Bucket]:
         for name, bucket in list(self._buckets.items()):
-            prefix = bucket.prefix
-            self.longest_task = max(
-                self.longest_task, prefix.duration_average, prefix.max_exec_time
-            )
+            self.longest_task = max(self.longest_task, bucket.prefix.max_exec_time)
             if bucket.keys:
                 yield bucket
             else:
                 del self._buckets[name]
 
-    def transition(self, key: Key, start: str, finish: str, *args: object, **_: object) -> None:
+    def transition(self, key: Key, start: str, finish: str, *args: Any, **details: Any) -> None:
         # This runs several times for every task.
         if finish not in _RUNNABLE:
-            if (home := self._homes.pop(key, None)) is not None:
-                home.discard(key)
+            if bucket := self._homes.pop(key, None):
+                bucket.keys.discard(key)
+                for span in details.get("startstops") or ():
+                    if span["action"] == "compute":
+                        self._count(bucket, span["stop"] - span["start"])
         elif key not in self._homes:
             task = self._scheduler.tasks[key]
             needs = tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
             if (bucket := self._buckets.get((needs, task.prefix))) is None:
-                bucket = self._buckets[needs, task.prefix] = Bucket(needs, task.prefix, set())
+                bucket = self._buckets[needs, task.prefix] = Bucket(needs, task.prefix)
                 self._on_new_work()
             bucket.keys.add(key)
-            self._homes[key] = bucket.keys
+            self._homes[key] = bucket
             self.ever_runnable += 1
+
+    def _count(self, bucket: Bucket, seconds: float) -> None:
+        bucket.finished += 1
+        bucket.seconds += seconds
+        bucket.finished_at = time.monotonic()
+        self.longest_task = max(self.longest_task, seconds)
 
     def update_graph(self, scheduler: Scheduler, **_: object) -> None:
         self._on_new_work()

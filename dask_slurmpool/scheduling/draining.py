@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 from distributed import Scheduler
 from distributed.core import Status
+from distributed.protocol import deserialize
 from distributed.scheduler import TaskState, WorkerState
 
 from . import shuffles
@@ -80,7 +81,8 @@ class Drain:
             reply = await scheduler.rpc(worker.address).run(
                 function=_HOLD_BACK, args=pickle.dumps(()), kwargs=pickle.dumps({})
             )
-            for batch in _batches(iter(reply.get("result", ()))):
+            unstarted = deserialize(reply["result"].header, reply["result"].frames)
+            for batch in _batches(iter(unstarted)):
                 # A worker that was paused may have said "running" since.
                 scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
                 tasks = filter(None, map(scheduler.tasks.get, batch))

@@ -18,7 +18,7 @@ from ..planning.events import Drained, Joined, Left, Notice, Post
 from ..planning.kinds import Kind, kind_name
 from ..planning.sizes import count
 from ..tasks import Breath, Tasks
-from . import blame, patience, shuffles
+from . import blame, patience, routing, shuffles
 from .demand import RunnableTasks, supplies
 from .draining import STIMULUS, Drain
 from .sharing import share_backlog
@@ -71,6 +71,8 @@ class Workload(SchedulerPlugin):
     # What the pool asks.
 
     async def observe(self, kinds: Mapping[str, Kind], adaptive: Collection[str]) -> Observation:
+        for name in kinds.keys() - self._kinds.keys():
+            routing.protect(kinds[name].resources)
         self._kinds = dict(kinds)
         self._blame.carry_out()
         self._tell_losses()

@@ -14,7 +14,9 @@ from dask_slurmpool.node import hardware
         ([0, 1], True, []),
     ],
 )
-def test_a_worker_is_pinned_only_where_the_mask_says_which_cpus_are_ours(mask, whole_node, expected):
+def test_a_worker_is_pinned_only_where_the_mask_says_which_cpus_are_ours(
+    mask, whole_node, expected
+):
     assert hardware.cpus_for([2, 3], mask, 4, whole_node) == expected
 
 

@@ -99,7 +99,9 @@ def test_after_any_series_of_scales_the_pool_has_exactly_what_is_wanted(sizes, d
     for _ in range(4):
         numbers = [data.draw(st.integers(0, 12)) for _ in kinds]
         before = set(ledger.holdings().workers)
-        shrinks = any(ledger.holdings().live(k.name) > n for k, n in zip(kinds, numbers, strict=True))
+        shrinks = any(
+            ledger.holdings().live(k.name) > n for k, n in zip(kinds, numbers, strict=True)
+        )
         settle(ledger, kinds, numbers)
         holdings = ledger.holdings()
         assert [holdings.live(kind.name) for kind in kinds] == numbers
@@ -123,7 +125,9 @@ def fewest_nodes(sizes, numbers):
         load
         for load in itertools.product(*(range(number + 1) for number in numbers))
         if any(load)
-        and all(sum(n * s[d] for n, s in zip(load, sizes, strict=True)) <= NODE[d] for d in range(3))
+        and all(
+            sum(n * s[d] for n, s in zip(load, sizes, strict=True)) <= NODE[d] for d in range(3)
+        )
     ]
 
     @functools.cache
@@ -145,7 +149,7 @@ def test_packing_is_close_to_the_optimum_on_small_random_cases():
         settle(ledger, kinds_of(*sizes), numbers)
         excess.append(len(ledger.nodes) - fewest_nodes(sizes, numbers))
     assert set(excess) <= {0, 1}
-    assert excess.count(0) >= 270
+    assert excess.count(0) >= 290
 
 
 def test_shrinking_empties_whole_allocations_first_and_takes_the_least_busy():

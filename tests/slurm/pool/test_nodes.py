@@ -110,7 +110,7 @@ def test_closing_during_scale_up_leaves_nothing():
     [
         ({"queue": "nowhere"}, JobRefusedError, "invalid partition specified: nowhere"),
         ({"account": "nobody"}, JobRefusedError, "Invalid account"),
-        ({"job_extra_directives": ["--comment=forbidden"]}, JobRefusedError, "comment"),
+        ({"job_extra_directives": ["--comment=forbidden"]}, JobRefusedError, "by site policy"),
         ({"job_extra_directives": ["--colour=red"]}, JobRefusedError, "--colour"),
         ({"queue": "short", "walltime": "1:00:00"}, JobRefusedError, "Shorten `walltime`"),
         ({"memory": "1TiB"}, NoRoomError, "needs 1 core, 1.00 TiB, which no node has"),
