@@ -4,8 +4,6 @@ import asyncio
 import math
 from collections.abc import Callable
 
-from distributed.exceptions import WorkerStartTimeoutError
-
 from ..planning.tunables import PATIENCE
 from . import obstacles
 from .loop import Pool
@@ -51,5 +49,5 @@ class Wait:
                 adaptive = any(kind.adaptive for kind in kinds.values())
                 raise obstacles.too_few(self._number, within_reach, adaptive)
         if clock() - self._began >= (self._timeout or math.inf):
-            raise WorkerStartTimeoutError(running, self._number, self._timeout or 0)
+            raise TimeoutError(f"Only {running}/{self._number} workers arrived in {self._timeout:g} s.")
         return False
