@@ -147,6 +147,7 @@ def test_each_command_can_be_wrapped(make, wrapper, folder):
         if (real := shutil.which(name))
     }
     cluster, _ = start(make, commands=commands, launcher="srun", image=f"{IMAGES}/worker.sif")
+    sh("scancel", live_jobs()[0].id)  # which makes the pool look at the queue
     eventually(lambda: "squeue" in (folder / "calls").read_text(), 60)
     cluster.close()
     assert set((folder / "calls").read_text().split()) == set(names)
