@@ -11,6 +11,7 @@ from ..errors import JobRefusedError
 from ..planning.kinds import Kind
 from ..planning.ledger import Request
 from ..planning.offers import NodeClass, for_kind
+from ..planning.tunables import COMMAND_TIMEOUT
 from ..settings import rest_options, values
 from ..settings.cluster import Settings
 from . import lent, options, rest_parsers, states
@@ -32,7 +33,8 @@ class RestSite:
     def __init__(self, client: RestClient, settings: Settings) -> None:
         self._client, self._settings = client, settings
         self._live: set[str] = set()  # the pool's jobs that have not been seen to end
-        self._unsure = False  # whether there may be others
+        # After a submission that got no answer, there may be others, even ones yet to appear.
+        self._unsure_until: float | None = None
         self._ask_memory = True
 
     async def open(self, on_change: Callable[[], None]) -> None:
@@ -56,9 +58,10 @@ class RestSite:
 
     async def query(self) -> Mapping[str, JobStatus]:
         own = {str(self._settings.job_id)} if self._settings.job_id else set()
-        if self._unsure or len(self._live) > _FEW:
-            jobs = await self._list("jobs")
-            self._unsure = False
+        if self._unsure_until or len(self._live) > _FEW:
+            asked_at, jobs = time.monotonic(), await self._list("jobs")
+            if asked_at > (self._unsure_until or 0):
+                self._unsure_until = None
         else:
             jobs = [job for job_id in self._live | own for job in await self._job(job_id)]
         statuses = {
@@ -101,7 +104,7 @@ class RestSite:
     async def close(self) -> None:
         try:
             await self.cancel(list(self._live))
-            if self._unsure:
+            if self._unsure_until:
                 await self.query()
                 await self.cancel(list(self._live))
         finally:
@@ -113,19 +116,20 @@ class RestSite:
             "job": self._description(request, ask_memory),
         }
         # Stays set if the call is cancelled or gets no answer.
-        before, self._unsure = self._unsure, True
+        before, self._unsure_until = self._unsure_until, time.monotonic() + 3 * COMMAND_TIMEOUT
         try:
             reply = await self._client.call("POST", "job/submit", body)
         except BadToken as error:
-            self._unsure = before
+            self._unsure_until = before
             raise JobRefusedError(str(error)) from None
         except Rejected as error:
             failure = states.failed_submission(f"{error}.")
             if isinstance(failure, JobRefusedError) and _NO_REASON in str(error):
                 failure = JobRefusedError(f"{failure} {_FILTERED}")
-            self._unsure = before or isinstance(failure, Unconfirmed)
+            if not isinstance(failure, Unconfirmed):
+                self._unsure_until = before
             raise failure from None
-        self._unsure = before
+        self._unsure_until = before
         self._live.add(job_id := str(reply["job_id"]))
         return job_id
 

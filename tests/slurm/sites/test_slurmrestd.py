@@ -39,14 +39,17 @@ def test_options_and_grants_are_right_in_every_version_that_is_offered(make, mon
             queue="gpu",
             account="proj",
             walltime="1-02:30",
-            job_extra_directives=["--qos=low", "--comment='é, \"x\" $(id)'", "-w node03"],
+            job_extra_directives=[
+                "--qos=low --comment='é, \"x\" $(id)' -w node03 -n 1 --threads-per-core=1",
+                "--mail-type=END,FAIL --mail-user=user -D /tmp -e /dev/null",
+            ],
         )
         assert f"/v0.0.{version}/job/submit" in cluster.job_script()
         cluster.scale(1)
         [node] = eventually(lambda cluster=cluster: cluster.ledger.nodes, what=cluster.get_logs)
         assert (node.name, node.capacity, node.gpu_type) == ("node03", Size(3, 2**30, 1), "tesla")
-        shown = sh("squeue", "--noheader", "--states=R", "--format=%P|%a|%q|%l|%k")
-        assert shown == 'gpu|proj|low|1-02:30:00|é, "x" $(id)'
+        shown = sh("squeue", "--noheader", "--states=R", "--format=%P|%a|%q|%l|%k|%Z")
+        assert shown == 'gpu|proj|low|1-02:30:00|é, "x" $(id)|/tmp'
         [held] = cluster.ledger.held
         assert held.walltime == 95400
         assert held.ends_at - time.monotonic() == pytest.approx(95400, abs=300)
@@ -121,6 +124,17 @@ def test_with_an_expired_token_jobs_still_end_and_no_wait_is_silent(make):
     assert client.submit(socket.gethostname).result() in nodes(cluster)
     cluster.scale(0)
     eventually(lambda: not live_jobs(), what=live_jobs)
+
+
+def test_a_lent_job_is_used_and_never_cancelled(make, occupy):
+    [lent] = occupy("node07")
+    cluster, client = make(site=REST_URL, token=new_token, job_id=lent)
+    cluster.scale(1)
+    assert client.submit(lambda: socket.gethostname()).result(60) == "node07"
+    cluster.close()
+    assert [job.id for job in live_jobs()] == [lent]
+    with pytest.raises(SettingsError, match="job_id=987654"):
+        make(site=REST_URL, token=new_token, job_id=987654)
 
 
 def test_a_forged_token_is_refused_when_the_cluster_is_made():

@@ -124,7 +124,7 @@ async def test_more_sessions_than_sshd_allows_on_a_connection_all_run_on_few(hom
         await shell.close()
 
 
-def test_dozens_of_workers_of_two_kinds_start_over_one_connection(make):
+def test_more_workers_than_sshd_allows_sessions_start_at_once_over_one_connection(make):
     kinds = {name: WorkerKind(cores=1, memory="500MB", env={"K": name}) for name in "ab"}
     cluster, _ = make(kinds=kinds, launcher="ssh", job_extra_directives=["-w node01"])
     cluster.scale(8, kind="a")

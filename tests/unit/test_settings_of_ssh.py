@@ -1,0 +1,31 @@
+"""What we rely on in asyncssh's private reader of ssh's settings, and how known hosts are read."""
+
+import asyncssh
+import pytest
+
+from dask_slurmpool.shell import ssh_config
+
+KNOWN, OTHER = (asyncssh.generate_private_key("ssh-ed25519").convert_to_public() for _ in "12")
+
+
+@pytest.fixture
+def accepts(tmp_path, monkeypatch):
+    (folder := tmp_path / ".ssh").mkdir()
+    (folder / "known_hosts").write_bytes(b"old " + KNOWN.export_public_key())
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def accepts(settings, host):
+        (folder / "config").write_text(settings)
+        return ssh_config.read(host).policy.validate_host_public_key(host, "", 22, OTHER)
+
+    return accepts
+
+
+def test_asyncssh_reads_strict_host_key_checking_for_us_host_by_host(accepts):
+    settings = "Host node*\n  StrictHostKeyChecking no\nHost *\n  StrictHostKeyChecking yes\n"
+    assert accepts(settings, "node01")
+    assert not accepts(settings, "login")
+
+
+def test_no_setting_lets_a_changed_key_in(accepts):
+    assert not accepts("StrictHostKeyChecking no\n", "old")
