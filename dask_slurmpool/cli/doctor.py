@@ -15,7 +15,7 @@ from distributed import Client
 from distributed.versions import VersionMismatchWarning
 
 from ..cluster import SlurmCluster
-from ..errors import JobRefusedError, LaunchError, SlurmPoolError
+from ..errors import JobRefusedError, LaunchError, SettingsError, SlurmPoolError
 from ..launch import script
 from ..settings import values
 from ..settings.cluster import Settings
@@ -82,7 +82,8 @@ class _Examination:
                 _say("FAULT", "route", str(error))
                 return False
             except (SlurmPoolError, TimeoutError) as error:
-                _say("FAULT", "submission", str(error))
+                check = "settings" if isinstance(error, SettingsError) else "submission"
+                _say("FAULT", check, str(error))
                 return False
             _say("ok", "submission", f"Job {job.job_id} has {job.node.name}: {job.node.capacity}.")
             _say("ok", "route", f"{job.node.name} reaches this host at {job.route}.")

@@ -1,3 +1,4 @@
+import signal
 import socket
 import subprocess
 from typing import NamedTuple
@@ -5,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import yaml
 from docker_slurm import NODES, apptainer_missing, site_policy, ssh_refused
-from support import IMAGES, sh
+from support import IMAGES, live_jobs, sh
 
 CHECKS = ["submission", "route", "ssh", "srun", "apptainer", "image", "worker"]
 
@@ -73,6 +74,7 @@ def test_where_whole_nodes_are_refused_it_advises_part_of_one():
     ("option", "check", "words"),
     [
         (f"--image={IMAGES}/python312.sif", "image", "is Python 3.12, but the client runs 3.11"),
+        ("--image=/absent.sif", "settings", "does not exist"),
         ("--queue=absent", "submission", "nvalid partition"),
         ("--set=commands={apptainer: /absent}", "apptainer", "/absent: No such file"),
     ],
@@ -95,3 +97,14 @@ def test_it_gives_up_on_a_busy_queue_with_slurms_reason(occupy):
     report = doctor("--wait=8s", "--set=job_extra_directives=[--nodelist=node01]")
     assert (report.status, report.faults) == (1, ["submission"])
     assert "No node came within 8 s (Resources)" in report.text
+
+
+def test_an_interrupt_takes_its_job_out_of_the_queue(occupy):
+    own = occupy("node01")
+    command = ["dask-slurmpool", "doctor", "--set=job_extra_directives=[--nodelist=node01]"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline().split()[:2] == ["wait", "submission"]
+        assert len(live_jobs()) == 2
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 1
+    assert [job.id for job in live_jobs()] == own
