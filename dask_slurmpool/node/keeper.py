@@ -72,8 +72,8 @@ class Keeper:
 
     async def _run_nanny(self) -> None:
         nanny: Nanny = _Nanny(self, **self._options())
-        # They would wake this process fifty times a second for each Nanny, to no purpose.
-        for name in ("tick", "ticks"):
+        # Each Nanny would measure this same process and loop, and nobody reads the figures.
+        for name in ("tick", "ticks", "monitor"):
             nanny.periodic_callbacks.pop(name, None)
 
         async def live() -> None:

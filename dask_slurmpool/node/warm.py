@@ -21,6 +21,7 @@ _WORKER_IMPORTS = (
     "distributed.protocol.numpy",
     "encodings.idna",
     "numpy.random",
+    "tornado.platform.asyncio",
 )
 
 

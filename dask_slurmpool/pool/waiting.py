@@ -49,5 +49,7 @@ class Wait:
                 adaptive = any(kind.adaptive for kind in kinds.values())
                 raise obstacles.too_few(self._number, within_reach, adaptive)
         if clock() - self._began >= (self._timeout or math.inf):
-            raise TimeoutError(f"Only {running}/{self._number} workers arrived in {self._timeout:g} s.")
+            raise TimeoutError(
+                f"Only {running}/{self._number} workers arrived in {self._timeout:g} s."
+            )
         return False

@@ -1,0 +1,227 @@
+"""What the package assumes of Dask's and Python's private parts. One test for each use."""
+
+import asyncio
+import inspect
+import os
+import pickle
+import socket
+import ssl
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import dask.array as da
+import distributed.nanny
+import distributed.protocol.core
+import pytest
+from dask_jobqueue import JobQueueCluster
+from distributed import Client, Event, Nanny, Scheduler, SchedulerPlugin, Security, Worker, wait
+from distributed.core import Status
+from distributed.diskutils import WorkSpace
+from distributed.protocol.serialize import ToPickle
+
+from dask_slurmpool import SlurmCluster
+from dask_slurmpool.network.keys import make
+from dask_slurmpool.node.keys import hardened
+from dask_slurmpool.scheduling import blame
+
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+@pytest.fixture
+async def dask_():
+    async with (
+        Scheduler(dashboard=False, **LOOPBACK) as scheduler,
+        Worker(scheduler.address, nthreads=1, name="a", **LOOPBACK) as worker,
+        Client(scheduler.address, asynchronous=True) as client,
+    ):
+        yield scheduler, worker, client
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+class Recorder(SchedulerPlugin):
+    def __init__(self, scheduler):
+        self.seen = []
+        scheduler.add_plugin(self)
+
+    def transition(self, key, start, finish, *args, **details):
+        self.seen.append((finish, details))
+
+    def log_event(self, topic, msg):
+        self.seen.append((topic, msg))
+
+
+async def test_a_finished_tasks_transition_carries_its_times(dask_):
+    scheduler, _, client = dask_
+    recorder = Recorder(scheduler)
+    task = client.submit(abs, 1)
+    await task
+    (span,) = dict(recorder.seen)["memory"]["startstops"]
+    assert (span["action"], span["stop"] >= span["start"]) == ("compute", True)
+    prefix = scheduler.tasks[task.key].prefix
+    assert prefix.duration_average >= 0 > prefix.max_exec_time
+
+
+async def test_a_workers_start_is_an_event_under_its_address(dask_):
+    scheduler, _, _ = dask_
+    recorder = Recorder(scheduler)
+    async with Worker(scheduler.address, name="b", **LOOPBACK) as worker:
+        await until(lambda: len(scheduler.running) == 2)
+        change = dict(recorder.seen)[worker.address]
+        assert (change["prev-status"], change["status"]) == ("init", "running")
+        assert scheduler.aliases["b"] == worker.address
+
+
+async def test_a_removal_is_told_after_marking_and_before_rescheduling(dask_):
+    scheduler, worker, client = dask_
+    task = client.submit(asyncio.sleep, 99)
+    await until(lambda: worker.state.executing)
+    recorder = Recorder(scheduler)
+    await scheduler.remove_worker(worker.address, stimulus_id="test")
+    (topic, message), *later = recorder.seen
+    assert (topic, message["processing-tasks"]) == (worker.address, {task.key})
+    assert {"expected", "stimulus_id", "lost-computed-tasks", "lost-scattered-tasks"} <= set(
+        message
+    )
+    assert "released" in dict(later)
+    assert scheduler.tasks[task.key].suspicious == 1
+
+
+async def test_a_waiting_task_can_be_made_to_raise_and_so_can_its_dependents(dask_):
+    scheduler, _, client = dask_
+    task = client.submit(abs, 1, resources={"none": 1})
+    dependent = client.submit(abs, task)
+    await until(lambda: dependent.key in scheduler.tasks)
+    blame.fail(scheduler, [task.key], KeyError("why"))
+    with pytest.raises(KeyError, match="why"):
+        await dependent
+
+
+async def test_a_closing_worker_starts_no_task_and_its_data_can_be_copied(dask_):
+    scheduler, worker, client = dask_
+    data = await client.scatter("value")
+    tasks = client.map(lambda _: Event("go").wait(), range(2), resources={})
+    await until(lambda: len(worker.state.tasks) == 3 and worker.state.executing)
+    worker.status = Status.closing_gracefully
+    await Event("go").set()
+    await wait(tasks, return_when="FIRST_COMPLETED")
+    assert sorted(t.state for t in worker.state.tasks.values()) == ["memory", "memory", "ready"]
+    async with Worker(scheduler.address, **LOOPBACK) as heir:
+        await until(lambda: scheduler.running)
+        scheduler.request_acquire_replicas(heir.address, [data.key], stimulus_id="test")
+        await until(lambda: len(scheduler.tasks[data.key].who_has) == 2)
+
+
+async def test_a_task_that_has_not_started_can_be_moved(dask_):
+    scheduler, worker, client = dask_
+    stealing = scheduler.extensions["stealing"]
+    await stealing.stop()
+    first = client.submit(asyncio.sleep, 99, workers=["a"], priority=1)
+    second = client.submit(abs, -1, workers=["a"], allow_other_workers=True)
+    await until(lambda: len(worker.state.tasks) == 2)
+    async with Worker(scheduler.address, **LOOPBACK) as other:
+        victim, thief = scheduler.workers[worker.address], scheduler.workers[other.address]
+        stealing.move_task_request(scheduler.tasks[second.key], victim, thief)
+        assert scheduler.tasks[second.key] in stealing.in_flight
+        assert (stealing.in_flight_tasks[victim], stealing.in_flight_tasks[thief]) == (-1, 1)
+        assert await second == 1
+    assert not first.done()
+
+
+async def test_a_shuffle_asks_one_method_where_its_outputs_go(dask_):
+    scheduler, worker, client = dask_
+    plugin, taking_part = scheduler.plugins["shuffle"], set()
+
+    class Watch(SchedulerPlugin):
+        def transition(self, *args, **kwargs):
+            for shuffle in plugin.active_shuffles.values():
+                taking_part.update(shuffle.participating_workers)
+
+    scheduler.add_plugin(Watch())
+    array = da.ones((4, 4), chunks=(1, 4)).rechunk((4, 1), method="p2p")
+    with mock.patch.object(
+        plugin, "_calculate_worker_for", wraps=plugin._calculate_worker_for
+    ) as spy:
+        assert await client.compute(array.sum()) == 16
+    assert spy.called
+    assert taking_part == {worker.address}
+
+
+async def test_the_periodic_callbacks_that_are_changed_exist(dask_):
+    scheduler, worker, _ = dask_
+    assert scheduler.periodic_callbacks["worker-ttl"].callback == scheduler.check_worker_ttl
+    assert callable(scheduler._ongoing_background_tasks.call_soon)
+    assert worker.periodic_callbacks["profile"].callback == worker.trigger_profile
+    assert worker in Worker._instances
+
+
+async def test_a_nanny_makes_its_process_through_one_name_and_kills_through_its_handle(dask_):
+    scheduler, _, _ = dask_
+    nanny = Nanny(scheduler.address, memory_limit="1kB", host="127.0.0.1")
+    assert {"tick", "ticks", "monitor"} <= nanny.periodic_callbacks.keys()
+    with mock.patch.object(distributed.nanny, "WorkerProcess") as factory:
+        process = factory.return_value
+        process.start = mock.AsyncMock(return_value=Status.running)
+        process.kill = mock.AsyncMock()
+        process.process.pid, process.worker_address = os.getpid(), "tcp://127.0.0.1:1"
+        async with nanny:
+            await until(lambda: process.process.terminate.called and process.process.kill.called)
+    assert {"worker_kwargs", "on_exit"} <= factory.call_args.kwargs.keys()
+    assert factory.call_args.kwargs["env"] is nanny.env
+    assert process.kill.call_args.kwargs.keys() == {"reason", "timeout"}
+
+
+def test_tasks_are_unpickled_through_one_name():
+    frames = distributed.protocol.core.dumps({"run_spec": ToPickle(1)})
+    with mock.patch.object(distributed.protocol.core, "pickle") as replacement:
+        message = distributed.protocol.core.loads(frames)
+    assert message["run_spec"] is replacement.loads.return_value
+
+
+def test_a_scratch_folder_is_kept_while_its_owner_holds_it(tmp_path):
+    held = WorkSpace(str(tmp_path)).new_work_dir(prefix="agent-")
+    (tmp_path / "orphan").mkdir()
+    (tmp_path / "orphan.dirlock").touch()
+    WorkSpace(str(tmp_path)).new_work_dir(prefix="agent-").release()
+    assert [str(path) for path in tmp_path.iterdir() if path.is_dir()] == [held.dir_path]
+    held.release()
+
+
+def test_the_private_cluster_methods_that_are_overridden_exist():
+    for name in ("_start", "_close", "_update_worker_status", "_get_logs", "_wait_for_workers"):
+        ours, theirs = (
+            inspect.signature(getattr(c, name)) for c in (SlurmCluster, JobQueueCluster)
+        )
+        assert list(theirs.parameters) == list(ours.parameters)[: len(theirs.parameters)]
+
+
+def test_hardened_keys_pickle_as_dasks_own():
+    security = hardened(make())
+    copy = pickle.loads(pickle.dumps(security))
+    assert (type(copy), copy.tls_worker_key) == (Security, security.tls_worker_key)
+
+
+def test_one_broken_tls_connection_does_not_break_the_others():
+    security = hardened(make())
+
+    def pair():
+        with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
+            wrap = security.get_listen_args("worker")["ssl_context"].wrap_socket
+            accepted = pool.submit(lambda: wrap(server.accept()[0], server_side=True))
+            wrap_client = security.get_connection_args("client")["ssl_context"].wrap_socket
+            return wrap_client(socket.create_connection(server.getsockname())), accepted.result()
+
+    (dead, broken), (alive, healthy) = pair(), pair()
+    with broken, alive, healthy:
+        dead.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        dead.close()
+        with pytest.raises(OSError):
+            broken.sendall(bytes(10**8))
+        healthy.setblocking(False)
+        with pytest.raises(ssl.SSLWantReadError):
+            healthy.recv(1)
