@@ -1,5 +1,6 @@
 """`dask-slurmpool`, which Dask also offers as `dask slurmpool`."""
 
+import signal
 from typing import Any
 
 import click
@@ -22,3 +23,5 @@ class _Commands(click.Group):
 @click.group("slurmpool", cls=_Commands, commands=[demo, doctor, image])
 def main() -> None:
     """Try out and set up Dask on a pool of Slurm nodes."""
+    # Importing dask-jobqueue makes Ctrl-C exit with status 0, as if all had gone well.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
