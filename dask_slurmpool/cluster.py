@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
-from dask_jobqueue import JobQueueCluster
 from distributed import Adaptive as DaskAdaptive
 from distributed import SpecCluster
 from distributed.core import Status
@@ -18,6 +17,7 @@ from distributed.utils import Log, Logs, NoOpAwaitable
 
 from . import adaptive
 from .errors import SettingsError, SlurmPoolError, nearest
+from .jobqueue import JobQueueCluster
 from .launch.driver import Driver
 from .network import keys, scheduler_setup
 from .planning import events

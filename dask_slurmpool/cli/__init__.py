@@ -23,5 +23,3 @@ class _Commands(click.Group):
 @click.group("slurmpool", cls=_Commands, commands=[demo, doctor, image])
 def main() -> None:
     """Try out and set up Dask on a pool of Slurm nodes."""
-    # Importing dask-jobqueue makes Ctrl-C exit with status 0, as if all had gone well.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
