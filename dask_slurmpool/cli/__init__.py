@@ -1,6 +1,5 @@
 """`dask-slurmpool`, which Dask also offers as `dask slurmpool`."""
 
-import signal
 from typing import Any
 
 import click

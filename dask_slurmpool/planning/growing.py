@@ -9,6 +9,7 @@ from .ledger import LIVE, Holdings, Node, Request
 from .offers import suits
 from .packing import fill
 from .sizes import Size
+from .tunables import QUICK_DRAIN
 
 
 @dataclass
@@ -81,13 +82,23 @@ class Growth:
             {w.kind.name: w.most - max(w.worth, self._have[w.kind.name]) for w in wanted}
         )
 
-    def actions(self) -> Iterator[Action]:
+    def is_crowded(self) -> bool:
+        """Whether some kind could use room that others' workers take up."""
+        for want in self._wanted:
+            if (missing := want.most - self._have[want.kind.name]) > 0:
+                rooms = [room.free for room in self._fresh if room.admits(want)]
+                fit = sum(free.holds(want.kind.size) for free in rooms)
+                if fit < missing and (rooms or self._capped(want)):
+                    return True
+        return False
+
+    def actions(self, now: float) -> Iterator[Action]:
         if self._awaits_own or not (+self._firm or +self._extra):
             return
         yield from self._make_room()
         yield from self._start(self._fresh, self._firm)
         unstarted = +self._firm
-        self._await_room()
+        self._await_room(now)
         yield from self._ask()
         yield from self._start(self._fresh, self._extra)
         # Until a successor comes, an ending node is better than none.
@@ -108,11 +119,16 @@ class Growth:
                 if room.node.name not in want.resting:
                     yield Start(room.node.key, want.kind, number)
 
-    def _await_room(self) -> None:
+    def _await_room(self, now: float) -> None:
         """Count on room that is a moment away, and on nodes that are in the queue."""
         for room in self._fresh:
             assert room.node
-            if (leaving := room.node.booked_by("stopping")).cores:
+            # An idle worker drains in a moment; one that has not is busy, perhaps for hours.
+            began = [at for (_, state), at in room.node.changed_at.items() if state == "draining"]
+            leaving = room.node.booked_by("stopping")
+            if began and now - min(began) < QUICK_DRAIN:
+                leaving = leaving.plus(room.node.booked_by("draining"))
+            if leaving.cores:
                 soon = Room(room.free.plus(leaving), room.request, room.node)
                 if soon.take(self._wanted, self._firm):
                     room.free = soon.free.minus(leaving)

@@ -27,16 +27,21 @@ def plan(
     ending = {held.id for held in holdings.held if now >= margins.renew_at(held)}
     closing = {held.id for held in holdings.held if now >= margins.drain_at(held)}
     growth = Growth(holdings, wanted, ending, closing, nodes_per_allocation, load)
+    spare = [replace(want, keep=want.needed) for want in wanted if want.keep > want.needed]
+    if spare and growth.is_crowded():
+        # Workers that are only kept in case work comes back give way at once.
+        drains = [d for want in spare for d in shrink(holdings, want, ending, closing, load)]
+        if drains:
+            yield from drains
+            return
     evicting = False
-    for action in growth.actions():
+    for action in growth.actions(now):
         evicting |= isinstance(action, Drain)
         yield action
     if evicting:
         return  # the next round counts what is left
     for want in wanted:
-        # While a kind has no room, no other keeps workers in case it needs them again.
-        now_wanted = replace(want, keep=want.needed) if growth.stuck else want
-        yield from shrink(holdings, now_wanted, ending, closing, load)
+        yield from shrink(holdings, want, ending, closing, load)
     in_use = growth.needed | {node.allocation for node in holdings.nodes if node.workers}
     yield from _release(holdings, [] if growth.stuck else wanted, in_use, closing, now)
 

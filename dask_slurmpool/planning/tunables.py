@@ -45,6 +45,8 @@ AVOID_FOR = 1800.0
 # A task that the walltime cuts off this often will never finish.
 CUT_OFFS = 3
 
+# Room that draining workers will leave is waited for this long, before a node is asked for.
+QUICK_DRAIN = 2.0
 # What the scheduler spends on one task. It cannot feed more threads than a task's length
 # divided by this, so more would be paid for and idle.
 SCHEDULER_COST = 0.0005

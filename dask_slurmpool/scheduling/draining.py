@@ -92,10 +92,14 @@ class Drain:
 
     async def _move_data(self, at_once: bool) -> None:
         clock = asyncio.get_running_loop().time
-        asked: list[TaskState] = []
+        asked: dict[TaskState, WorkerState] = {}
         moved_at = clock()
         async for _ in self._until(lambda: next(self._only_here(), None) is None):
-            waiting = [task for task in asked if self._is_only_here(task)]
+            waiting = {
+                task: heir
+                for task, heir in asked.items()
+                if self._is_only_here(task) and heir.status == Status.running
+            }
             if len(waiting) < len(asked):
                 moved_at = clock()
             asked, stalled = waiting, clock() - moved_at > _STALL_SECONDS
@@ -106,8 +110,8 @@ class Drain:
                 return
             if stalled and heirs:
                 self._on_stall()
-            asked, moved_at = next(_batches(self._only_here())) if heirs else [], clock()
-            self._ask(asked, heirs)
+            asked = self._ask(next(_batches(self._only_here())), heirs) if heirs else {}
+            moved_at = clock()
 
     def _only_here(self) -> Iterator[TaskState]:
         return filter(self._is_only_here, self._worker.has_what)
@@ -121,17 +125,21 @@ class Drain:
             and not any(other.status in staying and other is not self._worker for other in holders)
         )
 
-    def _ask(self, tasks: Sequence[TaskState], heirs: Sequence[WorkerState]) -> None:
+    def _ask(
+        self, tasks: Sequence[TaskState], heirs: Sequence[WorkerState]
+    ) -> dict[TaskState, WorkerState]:
         """Give each result to whoever then has the most memory free."""
-        free = [(heir.nbytes - heir.memory_limit, heir.address) for heir in heirs]
+        free = [(heir.nbytes - heir.memory_limit, index) for index, heir in enumerate(heirs)]
         heapq.heapify(free)
-        shares: dict[str, list[Any]] = {}
+        asked = {}
         for task in tasks:
-            used, address = free[0]
-            heapq.heapreplace(free, (used + task.get_nbytes(), address))
-            shares.setdefault(address, []).append(task.key)
-        for address, keys in shares.items():
-            self._scheduler.request_acquire_replicas(address, keys, stimulus_id=STIMULUS)
+            used, index = free[0]
+            heapq.heapreplace(free, (used + task.get_nbytes(), index))
+            asked[task] = heirs[index]
+        for heir in set(asked.values()):
+            keys = [task.key for task, its in asked.items() if its is heir]
+            self._scheduler.request_acquire_replicas(heir.address, keys, stimulus_id=STIMULUS)
+        return asked
 
 
 def _batches(items: Iterator[Any]) -> Iterator[list[Any]]:

@@ -17,8 +17,14 @@ _MOVES_AT_ONCE = 200
 # Moving a task costs about this much, so a shorter backlog is left where it is.
 _WORTH_MOVING_SECONDS = 0.1
 
+Asked = set[tuple[TaskState, WorkerState]]
 
-def share_backlog(scheduler: Scheduler, workers: Collection[WorkerState]) -> None:
+
+def share_backlog(scheduler: Scheduler, workers: Collection[WorkerState], asked: Asked) -> None:
+    """`asked` remembers requests: a task that stayed where it was had started, as the scheduler
+    learns only from the next heartbeat.
+    """
+    asked -= {(task, victim) for task, victim in asked if task.processing_on is not victim}
     stealing: Any = scheduler.extensions.get("stealing")
     if stealing is None:
         return
@@ -46,8 +52,13 @@ def share_backlog(scheduler: Scheduler, workers: Collection[WorkerState]) -> Non
             if thief is None or backlog(victim) <= max(0, backlog(thief)) or not moves:
                 break
             movable = _movable(task, victim) and task not in stealing.in_flight
-            if movable and scheduler.get_comm_cost(task, thief) < wait:
+            if (
+                movable
+                and (task, victim) not in asked
+                and scheduler.get_comm_cost(task, thief) < wait
+            ):
                 stealing.move_task_request(task, victim, thief)
+                asked.add((task, victim))
                 moves -= 1
                 if backlog(thief) >= fair:
                     thieves.remove(thief)

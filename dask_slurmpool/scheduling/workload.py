@@ -21,7 +21,7 @@ from ..tasks import Breath, Tasks
 from . import blame, patience, routing, shuffles
 from .demand import RunnableTasks, supplies
 from .draining import STIMULUS, Drain
-from .sharing import share_backlog
+from .sharing import Asked, share_backlog
 
 _FAILED_AT_ONCE = 500
 _NUDGE_SECONDS = 0.02
@@ -222,7 +222,8 @@ class Workload(SchedulerPlugin):
         alike = [kind.name for kind in self._kinds.values() if kind.reads_data_of(own)]
         for kinds in ([name], alike, list(self._by_kind)):
             workers = (worker for kind in kinds for worker in self._by_kind[kind])
-            if heirs := list(islice((w for w in workers if w.status == Status.running), _HEIRS)):
+            staying = (w for w in workers if w.status == Status.running)
+            if heirs := list(islice((w for w in staying if w.name not in self._drains), _HEIRS)):
                 return heirs
         return []
 
@@ -234,8 +235,9 @@ class Workload(SchedulerPlugin):
             await asyncio.sleep(0)
 
     async def _share_backlogs(self) -> None:
+        asked: defaultdict[str, Asked] = defaultdict(set)
         while True:
             await asyncio.sleep(_SHARE_SECONDS * (1 + len(self._known) / 1000))
             for name in list(self._kinds) if self._scheduler.idle else ():
-                share_backlog(self._scheduler, self._by_kind[name])
+                share_backlog(self._scheduler, self._by_kind[name], asked[name])
                 await asyncio.sleep(0)

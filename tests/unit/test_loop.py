@@ -194,6 +194,17 @@ def test_adaptive_shrinking_spares_busy_workers_and_leaves_room_for_data(simulat
     assert {worker.name for worker in sim.ledger.workers} == set(sim.work.loads)
 
 
+def test_idle_workers_make_room_before_another_node_is_paid_for(simulate):
+    sim = simulate()
+    sim.work.set_tasks("small", 16)
+    sim.wish(tuple(KINDS), Adapt(wait_count=600))
+    sim.run(5)
+    sim.work.set_tasks("small", 0)
+    sim.work.set_tasks("large", 1)
+    sim.run(3)
+    assert (sim.running(), len(calls(sim, "submit"))) == ({"small": 0, "large": 1}, 1)
+
+
 def test_tasks_fail_only_when_no_room_can_be_made(simulate):
     sim = simulate(max_nodes=1)
     sim.wish("small", 16)

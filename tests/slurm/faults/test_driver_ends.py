@@ -59,7 +59,7 @@ def all_gone(drive, seconds):
 
 
 def login_processes(word):
-    return [p for p in psutil.process_iter(["cmdline"]) if word in " ".join(p.info["cmdline"])]
+    return [p for p in psutil.process_iter(["cmdline"]) if word in str(p.info["cmdline"])]
 
 
 @pytest.mark.parametrize(

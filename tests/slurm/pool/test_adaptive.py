@@ -91,6 +91,7 @@ def test_under_max_nodes_one_kind_makes_room_for_the_next(make):
     eventually(lambda: len(running(cluster, "etl")) == 16 and executing(client) == 16)
     Event("go").set()
     assert client.gather(models) == [8, 8]
+    assert not told(cluster, "stays for now")
     assert jobs_ever(cluster) == 1
     del parts, models
     cluster.adapt(wait_count=1)
