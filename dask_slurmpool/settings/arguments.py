@@ -13,8 +13,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import dask.config
-import dask_jobqueue  # noqa: F401  It registers the defaults under jobqueue.slurm.
 
+from .. import jobqueue  # noqa: F401  It registers the defaults under jobqueue.slurm.
 from ..errors import SettingsError, nearest
 from ..planning.tunables import MOST_NODES, MOST_WORKERS
 from . import directives, values, worker_args

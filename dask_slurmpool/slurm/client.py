@@ -34,7 +34,8 @@ class SlurmClient:
         ]
 
     async def start(self, argv: list[str]) -> Process:
-        return await self.shell.start([*self._wrapper, *argv])
+        """For salloc and srun. With a JWT set they cannot launch steps, which need MUNGE."""
+        return await self.shell.start([*self._wrapper, "env", "-u", "SLURM_JWT", *argv])
 
     async def run(self, argv: list[str], stdin: str = "") -> Reply:
         return await run(self.shell, [*self._wrapper, *argv], stdin)

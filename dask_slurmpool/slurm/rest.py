@@ -90,8 +90,9 @@ class RestSite:
         for job_id in job_ids:
             try:
                 await self._client.call("DELETE", f"job/{job_id}")
-            except Rejected as error:
-                if _UNKNOWN_JOB not in str(error) and "already complet" not in str(error):
+            except Rejected:
+                statuses = [rest_parsers.status(job, 0) for job in await self._job(job_id)]
+                if any(states.phase(status.state) != "ended" for status in statuses):
                     raise
             self._live.discard(job_id)
 
@@ -123,9 +124,9 @@ class RestSite:
             self._unsure_until = before
             raise JobRefusedError(str(error)) from None
         except Rejected as error:
-            failure = states.failed_submission(f"{error}.")
+            failure = states.failed_submission(str(error))
             if isinstance(failure, JobRefusedError) and _NO_REASON in str(error):
-                failure = JobRefusedError(f"{failure} {_FILTERED}")
+                failure = JobRefusedError(f"{failure}\n{_FILTERED}")
             if not isinstance(failure, Unconfirmed):
                 self._unsure_until = before
             raise failure from None
@@ -156,7 +157,8 @@ class RestSite:
         except Rejected as error:
             if _UNKNOWN_JOB in str(error):
                 return []
-            raise
+        # Slurm 20.11 does not say why a job cannot be shown.
+        return [job for job in await self._list("jobs") if str(job["job_id"]) == job_id]
 
     async def _list(self, what: str) -> list[Any]:
         return (await self._client.call("GET", what)).get(what) or []

@@ -48,7 +48,7 @@ def never_starts(reason: str) -> bool:
 
 def refusal(words: str) -> JobRefusedError:
     advice = [text for cue, text in _ADVICE.items() if re.search(cue, words, re.IGNORECASE)]
-    return JobRefusedError(" ".join([f"Slurm refused the job: {words.strip()}", *advice[:1]]))
+    return JobRefusedError("\n".join([f"Slurm refused the job: {words.strip()}", *advice[:1]]))
 
 
 def failed_submission(words: str) -> Exception:

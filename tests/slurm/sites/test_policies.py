@@ -137,6 +137,10 @@ def test_a_killed_drivers_queued_job_is_cancelled(occupy):
     eventually(lambda: not live_jobs(f"--name={driver.first_line}"), what=queue)
 
 
+def test_a_token_that_is_exported_for_slurmrestd_stops_neither_salloc_nor_srun(make, jwt):
+    start(make, submit="salloc", launcher="srun")
+
+
 def test_each_command_can_be_wrapped(make, wrapper, folder):
     names = "salloc", "srun", "squeue", "scancel", "scontrol", "sinfo", "apptainer"
     commands = {
