@@ -69,6 +69,9 @@ class Lease:
     def script(self):
         return self.token
 
+    async def give_back(self):
+        pass
+
     def close(self):
         self.leases.open.pop(self.token, None)
 

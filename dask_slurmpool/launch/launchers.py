@@ -1,5 +1,6 @@
 """Launchers: the ways to run a command on a node of an allocation."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -17,6 +18,9 @@ _LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "PATH", "LANG")
 class Launcher(Protocol):
     name: str
 
+    def argv(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> list[str]:
+        """The command that `start` runs, or that does the same."""
+
     async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
         """Raises `ShellError` if the node cannot be reached this way."""
 
@@ -30,6 +34,9 @@ class SshLauncher:
         self._via, self._options = via, options
         # By allocation too: a connection belongs to the job that adopted it.
         self._shells: dict[NodeKey, SshShell] = {}
+
+    def argv(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> list[str]:
+        return ["ssh", node.name, shlex.join(argv)]
 
     async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
         if node.key not in self._shells:
@@ -70,10 +77,13 @@ class SrunLauncher:
 class LocalLauncher:
     name = "local"
 
-    async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
+    def argv(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> list[str]:
         names = (*_LOGIN_VARIABLES, "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
         kept = " ".join(f'${{{name}+"{name}=${name}"}}' for name in names)
-        return await LocalShell().start(["bash", "-c", f'exec env -i {kept} "$@"', "bash", *argv])
+        return ["bash", "-c", f'exec env -i {kept} "$@"', "bash", *argv]
+
+    async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
+        return await LocalShell().start(self.argv(job_id, node, argv, gpus))
 
     async def forget(self, node: NodeKey) -> None:
         pass

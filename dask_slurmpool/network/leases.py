@@ -8,16 +8,14 @@ direction, a connection that drops is how the driver hears at once of a lost nod
 import asyncio
 import contextlib
 import inspect
-import os
 import secrets
 import shlex
-import socket
 import sys
-import weakref
 from collections.abc import Callable
 
 from ..node import lease as program
-from ..planning.tunables import NODE_SILENCE
+from ..planning.tunables import NODE_SILENCE, TIDY_END
+from ..shell.forks import keep_from_children
 
 NO_PYTHON = "No Python on this node can run the lease"
 _GREETING_SECONDS = 30
@@ -37,12 +35,20 @@ class Lease:
         self._holders: dict[str, asyncio.StreamWriter] = {}
 
     def script(self) -> str:
-        """Shell that holds this lease. Its status is zero if it reached the driver."""
+        """Shell that holds this lease. Its status is one of those in `node/lease.py`."""
         return self._server.script(self.token)
 
     def end_in(self, seconds: float) -> None:
         for writer in self._holders.values():
             writer.write(f"{seconds:.1f}\n".encode())
+
+    async def give_back(self) -> None:
+        """Let the program end by itself: Slurm then frees the node seconds sooner."""
+        self.end_in(0)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(TIDY_END):
+                while self._holders:
+                    await asyncio.sleep(0.005)
 
     def close(self) -> None:
         self._server.leases.pop(self.token, None)
@@ -81,10 +87,9 @@ class LeaseServer:
     async def open(self, host: str, port: int) -> None:
         self._server = await asyncio.start_server(self._accept, host, port, backlog=4096)
         self.port = self._server.sockets[0].getsockname()[1]
-        _open_servers.add(self)
+        keep_from_children(self._server.sockets[0], owner=self._server)
 
     async def close(self) -> None:
-        _open_servers.discard(self)
         for lease in list(self.leases.values()):
             lease.close()
         if self._server:
@@ -109,6 +114,7 @@ class LeaseServer:
         )
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        keep_from_children(writer.get_extra_info("socket"), owner=writer)
         self._connections[writer] = asyncio.create_task(self._serve(reader, writer))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -123,23 +129,3 @@ class LeaseServer:
         finally:
             writer.transport.abort()
             del self._connections[writer]
-
-    def disown(self) -> None:
-        """In a forked child, let go of the sockets, or leases would outlive the driver."""
-        sockets = [writer.get_extra_info("socket") for writer in self._connections]
-        with socket.socket() as dummy:
-            for inherited in (*sockets, *(self._server.sockets if self._server else ())):
-                if inherited.fileno() >= 0:
-                    os.dup2(dummy.fileno(), inherited.fileno(), inheritable=False)
-
-
-_open_servers: weakref.WeakSet[LeaseServer] = weakref.WeakSet()
-
-
-def _disown_all() -> None:
-    for server in _open_servers:
-        server.disown()
-    _open_servers.clear()
-
-
-os.register_at_fork(after_in_child=_disown_all)

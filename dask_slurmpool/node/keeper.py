@@ -88,6 +88,10 @@ class Keeper:
             with contextlib.suppress(asyncio.CancelledError):
                 await living
         finally:
+            if nanny.status == Status.running:
+                # A worker that is closing by itself calls its Nanny, which must still listen.
+                nanny.close_gracefully("slurmpool-stop")
+                await nanny.kill(_STOP_SECONDS, "slurmpool-stop")
             await nanny.close(timeout=_STOP_SECONDS, reason="slurmpool-stop")
 
     async def _run(self) -> None:

@@ -12,6 +12,8 @@ import time
 
 CONNECT_SECONDS = 3
 POLL_SECONDS = 0.2
+# Exit statuses: as the driver said; it never answered; it has gone.
+ENDED, UNREACHED, LOST = 0, 1, 2
 # Names a process; when that has ended, so does the lease.
 GUARDED = "DASK_SLURMPOOL_GUARDED"
 NO_ROUTE = "No route to the driver"
@@ -38,7 +40,7 @@ def take(token: str, host: str, port: int, seconds: float) -> socket.socket:
     return connection
 
 
-def hold(connection: socket.socket) -> None:
+def hold(connection: socket.socket) -> int:
     """Each line from the driver is the number of seconds that are left."""
     deadline, guarded = float("inf"), int(os.environ.get(GUARDED, os.getpid()))
     try:
@@ -47,7 +49,8 @@ def hold(connection: socket.socket) -> None:
             if select.select([connection], [], [], POLL_SECONDS)[0]:
                 deadline = time.monotonic() + float(connection.recv(4096).split()[-1])
     except (OSError, IndexError):
-        pass
+        return LOST
+    return ENDED
 
 
 def main(token: str, seconds: str, port: str, *hosts: str) -> int:
@@ -58,10 +61,9 @@ def main(token: str, seconds: str, port: str, *hosts: str) -> int:
         except OSError as error:
             tried.append(f"{host}:{port} ({error})")
         else:
-            hold(connection)
-            return 0
+            return hold(connection)
     print(f"{NO_ROUTE}. Tried {', '.join(tried)}.", file=sys.stderr)
-    return 1
+    return UNREACHED
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ COMMAND_TIMEOUT = 60.0
 SSH_CONNECT_TIMEOUT = 15.0
 # A node whose kernel has not answered for this long is lost.
 NODE_SILENCE = 30.0
+# What may end by itself before a job is cancelled gets this long to.
+TIDY_END = 0.3
 # `close` waits this long for Slurm and the nodes; the leases do what is left.
 CLOSE_TIMEOUT = 8.0
 

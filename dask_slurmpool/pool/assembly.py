@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import shlex
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from distributed import Scheduler
@@ -22,7 +22,7 @@ from ..network import keys, routes
 from ..network.leases import LeaseServer
 from ..planning.kinds import Kind
 from ..planning.ledger import Node, Request
-from ..planning.tunables import CLOSE_TIMEOUT
+from ..planning.tunables import CLOSE_TIMEOUT, TIDY_END
 from ..scheduling.workload import Workload
 from ..settings.arguments import DASK_WORKER
 from ..settings.cluster import Settings
@@ -85,11 +85,15 @@ class Assembly:
         driver = replace(self.means.driver, environment={})
         node = Node("NODE", request.expected)
         on_node = script.agent_script(self._settings, kind.software, driver, "JOB", node, lease)
-        launchers = " or else ".join(launcher.name for launcher in self.means.launchers)
+        shell, gpus = script.login_shell(self._settings), kind.software.uses_gpus
+        launches = "\n# or else\n".join(
+            shlex.join(launcher.argv("JOB", node, shell, gpus)) for launcher in self.means.launchers
+        )
         return (
             f"# For each allocation:\n{self._site.script(request, lease)}\n\n"
-            f"# On each of its nodes, through {launchers}, in a login shell. The driver's\n"
-            f"# environment, `env`, the keys and the agent are sent as input.\n{on_node}\n"
+            f"# On each of its nodes:\n{launches}\n\n"
+            f"# Its input, which also carries the driver's environment, `env`, the keys and the\n"
+            f"# agent:\n{on_node}\n"
         )
 
     def job_header(self, kind: Kind) -> str:
@@ -115,13 +119,15 @@ class Assembly:
             raise SettingsError(f"lease_port={self._settings.lease_port}: {error}") from None
 
     async def _close(self) -> None:
-        """Stop deciding; then cancel the jobs and end the agents at once; last, end the leases."""
+        """Stop deciding, end the agents, end the jobs, cancel what is left, and drop the leases."""
         await self._tasks.cancel()
-        endings = [self._site.close()]
+        endings: list[Awaitable[None]] = [self._site.close()]
         if edges := self._edges:
             await edges.work.stop()
             await edges.agents.flush()
-            endings += [edges.surveys.stop(), edges.agents.close()]
+            endings += [edges.surveys.stop(), leaving := asyncio.create_task(edges.agents.close())]
+            await asyncio.wait([leaving], timeout=TIDY_END)
+            await edges.clerk.give_back_all()
         try:
             async with asyncio.timeout(CLOSE_TIMEOUT):
                 for result in await asyncio.gather(*endings, return_exceptions=True):

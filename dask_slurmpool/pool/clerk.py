@@ -104,6 +104,9 @@ class Clerk:
         self._queries.hasten(self._now() + seconds)
         self._woken.set()
 
+    async def give_back_all(self) -> None:
+        await asyncio.gather(*(job.lease.give_back() for job in self._jobs.values() if job.lease))
+
     async def run(self) -> None:
         while True:
             self._woken.clear()
@@ -159,6 +162,7 @@ class Clerk:
 
     async def _cancel(self) -> None:
         jobs = dict(self._to_cancel)
+        await asyncio.gather(*(lease.give_back() for lease in jobs.values() if lease))
         try:
             await self._site.cancel(list(jobs))
         except Unavailable as error:

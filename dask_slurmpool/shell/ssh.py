@@ -12,6 +12,7 @@ import asyncssh
 from ..planning.tunables import SSH_CONNECT_TIMEOUT
 from . import ssh_config
 from .base import READ_SCRIPT, Process, ShellError, as_script, framed
+from .forks import keep_from_children
 
 _COMMAND = f"bash -c {shlex.quote(READ_SCRIPT)}"
 _MOST_JUMPS = 8
@@ -110,8 +111,10 @@ class SshShell:
             for connection in self._connections:
                 if connection not in tried:
                     return connection, False
-            self._connections.insert(0, await self._connect())
-            return self._connections[0], True
+            self._connections.insert(0, connection := await self._connect())
+            if private := connection.get_extra_info("socket"):
+                keep_from_children(private, owner=connection)
+            return connection, True
 
     async def _connect(self) -> asyncssh.SSHClientConnection:
         for name in self._names:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from ..errors import JobRefusedError, SettingsError
 from ..network.leases import LeaseServer
+from ..node.lease import UNREACHED
 from ..planning.kinds import Kind
 from ..planning.ledger import Request
 from ..planning.offers import NodeClass, for_kind
@@ -139,7 +140,7 @@ class CommandSite:
         lease = self._leases.grant(replace).script()
         scancel = shlex.join(self._slurm.argv("scancel", *self._all_ours()))
         # A login host that has no route to the driver must not take that for its death.
-        unless = "" if self._settings.on_this_host else " || exit"
+        unless = "" if self._settings.on_this_host else f"; [ $? = {UNREACHED} ] && exit"
         retry = f"for _ in $(seq 720); do {scancel} && break; sleep 5; done"
         script = f"(cd /\n{lease}{unless}\n{retry}) </dev/null >/dev/null 2>&1 &"
         await self._slurm.run(["bash", "-c", script])

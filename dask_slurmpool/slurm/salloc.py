@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import psutil
 
-from ..planning.tunables import COMMAND_TIMEOUT
+from ..planning.tunables import COMMAND_TIMEOUT, TIDY_END
 from ..settings.cluster import Settings
 from ..shell.base import Process, copy_lines
 from ..shell.local import LocalProcess
@@ -29,7 +29,7 @@ def lease_step(lease: str, nodes: int, settings: Settings) -> list[str]:
         *(f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--job-name=lease"),
         *("--overlap", "--mem=0", "--gres=none", "--mpi=none", "--input=none", "--export=ALL"),
         *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
-        *("bash", "-c", f'{lease}\nuntil {scancel} "$SLURM_JOB_ID"; do sleep 5; done'),
+        *("bash", "-c", f'{lease} ||\nuntil {scancel} "$SLURM_JOB_ID"; do sleep 5; done'),
     ]
 
 
@@ -76,6 +76,7 @@ class Salloc:
 
     async def kill(self) -> None:
         """End salloc and its srun without a word to Slurm, once the job has been cancelled."""
+        await asyncio.wait([self._listening], timeout=TIDY_END)
         for process in self._family():
             with contextlib.suppress(psutil.Error):
                 process.kill()
