@@ -49,7 +49,7 @@ def now():
 
 
 class Leases:
-    routes, port = ("driver",), 1
+    advice = "Mend the route."
 
     def __init__(self):
         self.open = {}
@@ -95,6 +95,7 @@ class Slurm:
         self.jobs, self.queue, self.calls = {}, {}, []
         self.down = self.closed = False  # the controller; the queue
         self.submissions = []  # what the next ones do: an exception, or "unconfirmed"
+        self.secretive = False  # whether it refuses to describe jobs
         self.state = None  # a word to report for every job
         self._ids = itertools.count(1)
 
@@ -152,11 +153,11 @@ class Slurm:
 
     async def describe(self, job_id):
         await self._call("describe")
-        if (job := self.jobs.get(job_id)) is None:
+        if (job := self.jobs.get(job_id)) is None or self.secretive:
             raise Unavailable("Invalid job id specified")
         return Grant((Node(job.node, self.size),), self.walltime, job.ends_at - now())
 
-    def last_words(self, job_id):
+    def stillborn(self, job_id):
         return ""
 
     async def cancel(self, job_ids):

@@ -45,7 +45,7 @@ def greeting(
     """`threaded` are modules that have been seen to start threads."""
     variables = {
         "python": "{}.{}".format(*sys.version_info),
-        "defaults": start_up_variables(software),
+        "defaults": start_up_variables(software, driver),
         "env": dict(software.env),
     }
     command = None

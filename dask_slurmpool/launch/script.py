@@ -6,6 +6,8 @@ import shlex
 import sys
 from collections.abc import Mapping
 
+import dask.config
+
 from ..node import boot
 from ..node.lease import GUARDED
 from ..planning.kinds import Software
@@ -27,8 +29,9 @@ def login_shell(settings: Settings) -> list[str]:
     return [*settings.shebang, "-l", "-c", READ_SCRIPT]
 
 
-def start_up_variables(software: Software) -> dict[str, str]:
+def start_up_variables(software: Software, driver: Driver) -> dict[str, str]:
     """Defaults for what libraries read as they load. The prologue and `env` can change them."""
+    configured = dask.config.get("distributed.nanny.pre-spawn-environ", {}, dict(driver.config))
     return {
         **dict.fromkeys(THREAD_VARIABLES, str(software.library_threads)),
         # What Dask's Nanny sets: memory is given back, and hashes agree between workers.
@@ -36,6 +39,7 @@ def start_up_variables(software: Software) -> dict[str, str]:
         "PYTHONHASHSEED": "6640",
         # Otherwise importing pyarrow starts a thread, and the agent could not fork.
         "JE_ARROW_MALLOC_CONF": "background_thread:false",
+        **{name: str(value) for name, value in configured.items() if value is not None},
     }
 
 
@@ -49,7 +53,7 @@ def agent_script(
     parts = [
         _check_job(job_id),
         _guard(lease),
-        _export({**start_up_variables(software), **inherited}),
+        _export({**start_up_variables(software, driver), **inherited}),
         _export(job) if settings.site != "local" else "",
         f"cd {shlex.quote(driver.directory)} || cd",
         _prologue(settings),

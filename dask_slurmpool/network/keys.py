@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -18,6 +19,8 @@ from distributed.utils import import_term
 
 from ..errors import SlurmPoolError
 from ..node.keys import unpack
+
+logger = logging.getLogger(__name__)
 
 LOADER_VARIABLE = "DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER"
 _LOADER_SETTING = "distributed.client.security-loader"
@@ -80,10 +83,14 @@ class _Published:
         if (keys := pack(security, "client")) is None:
             return
         file = _key_file(address)
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as private:
-            json.dump(keys, private)
-        Path(private.name).replace(file)
+        try:
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as private:
+                json.dump(keys, private)
+            Path(private.name).replace(file)
+        except OSError as error:  # a home that is over its quota, as a rule
+            logger.warning("Only Client(cluster) can connect: the keys cannot be saved. %s", error)
+            return
         if (loader := dask.config.get(_LOADER_SETTING)) != _LOADER:
             self.other_loader = loader
         self.files.add(file)

@@ -103,6 +103,15 @@ class LeaseServer:
         self.leases[lease.token] = lease
         return lease
 
+    @property
+    def advice(self) -> str:
+        """What to tell someone whose job could not take its lease."""
+        tried = ", ".join(f"{host}:{self.port}" for host in self.routes)
+        return (
+            f"Its nodes need Python 3 and a route to one of {tried}. If a firewall is in the way, "
+            "open two ports and name them in `lease_port` and `scheduler_options`."
+        )
+
     def script(self, token: str) -> str:
         pythons = shlex.join([sys.executable, "python3", "/usr/libexec/platform-python"])
         arguments = [token, f"{self._seconds:g}", str(self.port), *self.routes]

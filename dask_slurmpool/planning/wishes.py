@@ -26,6 +26,11 @@ class Standing:
     # Its nodes are running out and are not to be renewed.
     lapsed: bool = False
 
+    def lapses(self, lapsing: bool, busy: bool, renew: bool) -> bool:
+        """Tasks bring a lapsed kind back, unless it was scaled by hand under `renew=False`."""
+        revived = busy and (renew or isinstance(self.wish, Adapt))
+        return lapsing or (self.lapsed and not revived)
+
 
 def wants(
     standings: Sequence[Standing],

@@ -39,6 +39,7 @@ class _Job:
     running_since: float | None = None
     nodes: set[str] = field(default_factory=set)  # once it has been described
     ends_at: float = math.inf
+    trouble: str = ""  # why it could not be described
 
     @property
     def describable(self) -> bool:
@@ -74,6 +75,7 @@ class Clerk:
         self._to_cancel: dict[str, Lease | None] = {}
         self._borrowed: str | None = None
         self._expect_strays = False
+        self._stillborn = 0  # jobs in a row that got nodes and ended without a lease
         self._queries = _Pace(tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST, math.inf)
         self._submissions = _Pace(tunables.RETRY_SOONEST, tunables.RETRY_SLOWEST)
         self._other_calls = _Pace(tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST)
@@ -95,6 +97,7 @@ class Clerk:
         if (job := self._jobs.pop(allocation, None)) and job.lease:
             if job.id:
                 self._to_cancel[job.id] = job.lease
+                self._other_calls.hasten(self._now())
                 self._submissions.hasten(self._now())  # a job limit may now allow another
             else:
                 job.lease.close()
@@ -181,10 +184,12 @@ class Clerk:
         try:
             grant = await self._site.describe(job.id)
         except Unavailable as error:
-            logger.info("Could not read job %s yet: %s", job.id, error)
+            job.trouble = _one_line(error)
+            self._post(Queued(job.allocation, job.id, job.trouble))
             self._other_calls.put_off(self._now())
             return
         self._other_calls.hasten(0)
+        self._stillborn = 0
         if self._waiting.pop(job.allocation, None):
             job.nodes, job.ends_at = {n.name for n in grant.nodes}, asked_at + grant.time_left
             self._post(Granted(job.allocation, job.id, grant.nodes, grant.walltime, job.ends_at))
@@ -233,8 +238,8 @@ class Clerk:
             self._post(Queued(job.allocation, job.id, status.reason, status.expected_start))
         elif phase == "running" and not job.nodes:
             job.running_since = job.running_since or asked_at
-            if asked_at - job.running_since > self._start_timeout and not job.describable:
-                self._end(job, status, "its lease did not start in time", failed=True)
+            if asked_at - job.running_since > self._start_timeout:
+                self._give_up(job, status)
         elif phase == "running":
             self._follow(job, status, asked_at)
         return None
@@ -248,21 +253,24 @@ class Clerk:
             job.ends_at = ends_at
             self._post(Retimed(job.allocation, ends_at))
 
+    def _give_up(self, job: _Job, status: JobStatus) -> None:
+        """The job has been running, and paid for, for `start_timeout`, to no use."""
+        if job.describable:
+            error = LaunchError(f"What job {job.id} was granted cannot be read: {job.trouble}")
+            self._forget(job, Ended(job.allocation, job.trouble, Fault(error)))
+        else:
+            self._end(job, status, "its lease did not start in time", failed=True)
+
     def _end(self, job: _Job, status: JobStatus | None, why: str, failed: bool = False) -> None:
         assert job.id
-        fault = None
-        if job.lease and not job.lease.taken.is_set():
-            words = self._site.last_words(job.id).strip()
-            failed |= status is not None and status.state == "FAILED"
+        fault, nodes = None, tuple(sorted(status.nodes)) if status else ()
+        if status and nodes and job.lease and not job.lease.taken.is_set():
+            words = self._site.stillborn(job.id).strip()
+            self._stillborn += 1
+            failed |= status.state == "FAILED" or self._stillborn >= tunables.LAUNCH_TRIES
             if failed or NO_ROUTE in words or NO_PYTHON in words:
-                tried = ", ".join(f"{host}:{self._leases.port}" for host in self._leases.routes)
-                message = (
-                    f"Job {job.id} never reached the driver, and {why}. Its nodes need Python 3 "
-                    f"and a route to one of {tried}. If a firewall is in the way, open two ports "
-                    f"and name them in `lease_port` and `scheduler_options`.\n{words}"
-                )
-                fault = Fault(LaunchError(message.strip()), lasting=True)
-        nodes = tuple(sorted(status.nodes)) if status else ()
+                message = f"Job {job.id} never reached the driver, and {why}. {self._leases.advice}"
+                fault = Fault(LaunchError(f"{message}\n{words}".strip()), lasting=True)
         self._forget(job, Ended(job.allocation, why, fault, nodes))
 
     def _forget(self, job: _Job, event: Ended | Refused) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -15,9 +16,8 @@ from ..planning.ledger import Held, Holdings
 from ..planning.plan import plan
 from ..planning.setbacks import Fault
 from ..planning.sizes import count
-from ..planning.walltime import Margins
+from ..planning.walltime import Margins, lapsing_kinds
 from ..planning.wishes import wants
-from ..scheduling.workload import Observation
 from ..settings.cluster import Settings
 from ..tasks import Breath
 from .books import Books, Edges
@@ -106,7 +106,7 @@ class Pool:
         margins = Margins(
             settings.renew_margin, settings.drain_margin, seen.longest_task, books.queue_wait
         )
-        self._decide_on_renewal(holdings, seen, margins, now)
+        self._review_renewal(holdings, seen.busy, margins, now)
         self._give_up_on_slow_starts(holdings, now)
         wanted = wants(
             list(standings.values()),
@@ -184,27 +184,19 @@ class Pool:
                 )
                 self._books.release(allocation, at_walltime=True)
 
-    def _decide_on_renewal(
-        self, holdings: Holdings, seen: Observation, margins: Margins, now: float
-    ) -> None:
+    def _review_renewal(self, holdings: Holdings, busy: bool, margins: Margins, now: float) -> None:
         books, renew = self._books, self._settings.renew
-        if seen.busy:
+        if busy:
             books.used_at = now
-        ending = [held for held in holdings.held if now >= margins.renew_at(held)]
-        lapsing = {
-            held.id for held in ending if not renew or now - books.used_at >= held.walltime / 4
-        }
-        on_lapsing = {k for n in holdings.nodes if n.allocation in lapsing for k, _ in n.census}
+        lapsing = lapsing_kinds(holdings, margins, now, now - books.used_at if renew else math.inf)
         for name, standing in books.standings.items():
-            if name in on_lapsing and not standing.lapsed:
-                standing.lapsed = True
+            before, standing.lapsed = standing.lapsed, standing.lapses(name in lapsing, busy, renew)
+            if standing.lapsed and not before:
                 why = "No task has run for a quarter of the walltime" if renew else "renew=False"
                 back = "New tasks or scale() bring" if renew else "scale() brings"
                 self.journal.warn(
                     f"{why}, so the nodes of kind {name!r} are not renewed. {back} them back."
                 )
-            elif name not in on_lapsing and seen.busy:
-                standing.lapsed &= not (renew or isinstance(standing.wish, Adapt))
 
     def _give_up_on_slow_starts(self, holdings: Holdings, now: float) -> None:
         limit = self._settings.start_timeout

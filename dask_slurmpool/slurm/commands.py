@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from ..errors import JobRefusedError, SettingsError
 from ..network.leases import LeaseServer
-from ..node.lease import UNREACHED
+from ..node.lease import NO_ROUTE, UNREACHED
 from ..planning.kinds import Kind
 from ..planning.ledger import Request
 from ..planning.offers import NodeClass, for_kind
@@ -107,8 +107,13 @@ class CommandSite:
                 nodes = await self._slurm.ask("scontrol", "--oneliner", "show", "node", names)
         return parsers.grant(job, nodes)
 
-    def last_words(self, job_id: str) -> str:
-        return salloc.words if (salloc := self._sallocs.get(job_id)) else ""
+    def stillborn(self, job_id: str) -> str:
+        if (salloc := self._sallocs.get(job_id)) is None:
+            return ""
+        if NO_ROUTE not in salloc.words:
+            # Slurm must call salloc and srun back, which firewalls stop. A batch job needs neither.
+            self._ways.sort(key=lambda way: way[0] == "salloc")
+        return salloc.words
 
     async def cancel(self, job_ids: Collection[str]) -> None:
         await self._slurm.ask("scancel", *job_ids)

@@ -51,7 +51,7 @@ class LocalSite:
         node = Node(NODE, self._capacity, gpu_ids=tuple(range(self._capacity.gpus)))
         return Grant((node,), math.inf, math.inf)
 
-    def last_words(self, job_id: str) -> str:
+    def stillborn(self, job_id: str) -> str:
         return ""
 
     async def cancel(self, job_ids: Collection[str]) -> None:

@@ -83,7 +83,7 @@ class RestSite:
                 nodes += (await self._client.call("GET", path))["nodes"]
         return rest_parsers.grant(jobs[0], {node["name"]: node for node in nodes}, now)
 
-    def last_words(self, job_id: str) -> str:
+    def stillborn(self, job_id: str) -> str:
         return ""
 
     async def cancel(self, job_ids: Collection[str]) -> None:

@@ -55,8 +55,8 @@ class Site(Protocol):
 
     async def describe(self, job_id: str) -> Grant: ...
 
-    def last_words(self, job_id: str) -> str:
-        """What an ended job printed, where that is known."""
+    def stillborn(self, job_id: str) -> str:
+        """The job got nodes, and ended without its lease. Returns what it printed, if known."""
 
     async def cancel(self, job_ids: Collection[str]) -> None: ...
 

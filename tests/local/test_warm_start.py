@@ -9,6 +9,7 @@ import time
 import uuid
 from concurrent.futures import ProcessPoolExecutor
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -193,3 +194,16 @@ def test_closing_leaves_no_process(make):
     cluster.close()
     assert not psutil.wait_procs(ours, 10)[1]
     assert not task.done() or task.cancelled()
+
+
+def test_dasks_setting_for_start_up_variables_is_honoured(make):
+    with dask.config.set({"distributed.nanny.pre-spawn-environ.OMP_NUM_THREADS": 3}):
+        _, client = make(site="local", n_workers=1)
+    assert client.submit(os.getenv, "OMP_NUM_THREADS").result() == "3"
+
+
+def test_a_home_that_cannot_be_written_does_not_stop_a_cluster(make, monkeypatch, caplog):
+    monkeypatch.setenv("HOME", "/proc/nowhere")
+    _, client = make(site="local", n_workers=1)
+    assert client.submit(abs, -1).result() == 1
+    assert "the keys cannot be saved" in caplog.text

@@ -74,6 +74,26 @@ def test_a_submission_that_got_no_answer_is_found_and_not_doubled(simulate):
     assert list(sim.slurm.jobs) == [held.job_id for held in sim.ledger.held] == ["1"]
 
 
+def test_a_job_whose_grant_cannot_be_read_is_not_paid_for_in_silence(simulate):
+    sim = simulate(start_timeout=60)
+    sim.slurm.secretive = True
+    sim.wish("small", 2)
+    sim.run(20)
+    assert told(sim, "waiting for Slurm: Invalid job id")
+    sim.run(200)
+    assert "cannot be read: Invalid job id" in sim.ledger.kinds["small"].failure
+    assert not sim.slurm.jobs
+
+
+def test_jobs_that_always_end_as_they_start_are_not_submitted_for_ever(simulate):
+    sim = simulate(nodes=100)
+    sim.slurm.state, sim.slurm._take_lease = "COMPLETED", lambda job: None
+    sim.wish("small", 2)
+    sim.run(600)
+    assert "never reached the driver" in sim.ledger.kinds["small"].failure
+    assert len(calls(sim, "submit")) == 5
+
+
 def test_a_limit_is_tried_again_ever_more_slowly(simulate):
     sim = simulate()
     sim.slurm.submissions = [Unavailable("AssocMaxSubmitJobLimit")] * 6
