@@ -153,6 +153,11 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
 
     scale_up = scale
 
+    def scale_down(self, workers: Any) -> None:
+        raise SettingsError(
+            "scale_down cannot apply: the pool chooses which workers go. Use scale."
+        )
+
     def adapt(
         self,
         Adaptive: type[DaskAdaptive] = DaskAdaptive,

@@ -110,6 +110,8 @@ class Agent:
         said: list[str] = []
 
         def log(line: str) -> None:
+            if line.strip() == script.PROLOGUE_FAILED:
+                means.post(Notice(f"{line}{''.join(said[-3:])}".strip()))
             said[:] = [*said[-19:], line]
             means.logs.add(self.name, line)
 

@@ -27,5 +27,7 @@ def reach(settings: Settings, leases: LeaseServer) -> tuple[Site, list[Launcher]
     login = SshShell([host], **options) if host else None
     slurm = SlurmClient(login or LocalShell(), settings)
     launchers: list[Launcher] = [SshLauncher(login), SrunLauncher(slurm)]
+    if not settings.exclusive:
+        launchers.reverse()  # where jobs share a node, an ssh login lands in the newest
     chosen = [launcher for launcher in launchers if settings.launcher in ("auto", launcher.name)]
     return CommandSite(slurm, settings, leases), chosen, slurm.shell

@@ -20,6 +20,7 @@ from .driver import THREAD_VARIABLES, Driver
 # Exit statuses. The first means that another launcher may do better.
 WRONG_PLACE = 97
 NO_INTERPRETER = 127
+PROLOGUE_FAILED = "A command of job_script_prologue failed."
 
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
@@ -73,10 +74,13 @@ def pull_script(settings: Settings, image: str) -> str:
 
 def _check_job(job_id: str) -> str:
     # Where ssh logins are adopted, they land in the user's newest job on the node.
+    complaint = (
+        f"The login landed in job $SLURM_JOB_ID, not {job_id}. "
+        "Where your jobs share a node, only srun can choose between them."
+    )
     return (
         f'[ "${{SLURM_JOB_ID:-{job_id}}}" = {job_id} ] ||\n'
-        f'    {{ echo "The login landed in job $SLURM_JOB_ID, not {job_id}." >&2; '
-        f"exit {WRONG_PLACE}; }}"
+        f'    {{ echo "{complaint}" >&2; exit {WRONG_PLACE}; }}'
     )
 
 
@@ -98,8 +102,11 @@ def _export(variables: Mapping[str, str]) -> str:
 
 
 def _prologue(settings: Settings) -> str:
-    text = "\n".join(settings.job_script_prologue)
-    return f"eval {shlex.quote(text)} </dev/null >&2" if text else ""
+    """As under sbatch, a command that fails stops nothing, unless the prologue says `set -e`."""
+    if not (text := "\n".join(settings.job_script_prologue)):
+        return ""
+    note = shlex.quote(f"echo {PROLOGUE_FAILED} >&2; trap - ERR")
+    return f"trap {note} ERR\neval {shlex.quote(text)} </dev/null >&2\ntrap - ERR; set +eu"
 
 
 def _scratch(directory: str | None) -> str:

@@ -46,9 +46,13 @@ class Node:
     addresses: tuple[str, ...] = ()  # to try, in order, where `name` does not resolve
     gpu_type: str | None = None
     gpu_ids: tuple[int, ...] = ()
-    whole: bool = True
+    portion: float = 1  # of the node's cores, that the allocation has
     allocation: int = 0
     workers: Mapping[str, Worker] = field(default_factory=dict)
+
+    @property
+    def whole(self) -> bool:
+        return self.portion == 1
 
     @cached_property
     def key(self) -> NodeKey:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import NoRoomError
 from .kinds import Kind
+from .ledger import Node
 from .sizes import Size
 from .tunables import OWN_MEMORY
 
@@ -58,7 +59,7 @@ def offer(kind: Kind, classes: Sequence[NodeClass], exclusive: bool) -> Offer:
     classes = [replace(c, capacity=usable(c.capacity)) for c in classes]
     suitable = [c for c in classes if suits(kind, c.capacity, c.gpu_type)]
     if not suitable:
-        raise too_large(kind, [(c.capacity, c.gpu_type) for c in classes])
+        raise _too_large(kind, [(c.capacity, c.gpu_type) for c in classes])
     if not exclusive:
         return Offer(group)
     commonness: Counter[Size] = Counter()
@@ -76,7 +77,15 @@ def expectation(kind: Kind, capacity: Size) -> Size:
     return capacity if kind.size.gpus else capacity._replace(gpus=0)
 
 
-def too_large(kind: Kind, nodes: Sequence[tuple[Size, str | None]]) -> NoRoomError:
+def granted_too_little(kind: Kind, node: Node) -> NoRoomError:
+    return NoRoomError(
+        f"A worker of kind {kind.name!r} needs {kind.size}, but on {node.name} Slurm granted room "
+        f"for {node.capacity}. Make the worker smaller, or have the job ask for more: see "
+        "`job_directives_skip`, and --mem-per-cpu in `job_extra_directives`."
+    )
+
+
+def _too_large(kind: Kind, nodes: Sequence[tuple[Size, str | None]]) -> NoRoomError:
     def describe(size: Size, gpu_type: str | None) -> str:
         return f"{size} ({gpu_type})" if gpu_type else str(size)
 

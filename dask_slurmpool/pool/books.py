@@ -134,7 +134,7 @@ class Books:
         standing = self.standings[kind.name]
         for node in nodes:
             if not offers.suits(kind, node.capacity, node.gpu_type):
-                error = offers.too_large(kind, [(node.capacity, node.gpu_type)])
+                error = offers.granted_too_little(kind, node)
                 self._set_back(standing, Fault(error, of_kind=True, lasting=True), node.name, now)
             elif standing.offer and self._exclusive:
                 expected = offers.expectation(kind, node.capacity)

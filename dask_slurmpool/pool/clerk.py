@@ -270,6 +270,9 @@ class Clerk:
             failed |= status.state == "FAILED" or self._stillborn >= tunables.LAUNCH_TRIES
             if failed or NO_ROUTE in words or NO_PYTHON in words:
                 message = f"Job {job.id} never reached the driver, and {why}. {self._leases.advice}"
+                for option, file in job.request.kind.source if job.request else ():
+                    if option in ("output", "error"):
+                        message += f" It also fails if the node cannot write --{option}={file}."
                 fault = Fault(LaunchError(f"{message}\n{words}".strip()), lasting=True)
         self._forget(job, Ended(job.allocation, why, fault, nodes))
 

@@ -37,5 +37,5 @@ class Journal:
     def meter(self, holdings: Holdings, now: float) -> None:
         self.node_seconds += self._nodes * (now - self._metered_at)
         self.booked_node_seconds += self._booked * (now - self._metered_at)
-        self._metered_at, self._nodes = now, len(holdings.nodes)
-        self._booked = sum(node.share_booked for node in holdings.nodes)
+        self._metered_at, self._nodes = now, sum(node.portion for node in holdings.nodes)
+        self._booked = sum(node.portion * node.share_booked for node in holdings.nodes)

@@ -12,7 +12,9 @@ from ..planning import actions, tunables
 from ..planning.actions import Action, Stuck
 from ..planning.adapting import Adapt
 from ..planning.events import Event
+from ..planning.kinds import Kind
 from ..planning.ledger import Held, Holdings
+from ..planning.offers import suits
 from ..planning.plan import plan
 from ..planning.setbacks import Fault
 from ..planning.sizes import count
@@ -51,14 +53,15 @@ class Pool:
         self.outlook = Outlook(settings, self._books.standings, self.journal, edges.work)
         self.snapshot = Snapshot()
         self._watchers: list[asyncio.Future[None]] = []
+        self._own: int | None = None  # the allocation of the user's `job_id`
         self._stopped = False
 
     async def run(self) -> None:
         loop = self._inbox.loop = asyncio.get_running_loop()
         if job_id := self._settings.job_id:
-            own = self._books.ledger.ask(None, loop.time())
-            self._books.ledger.amend(own.id, job_id=str(job_id))
-            self._edges.clerk.borrow(own.id, str(job_id))
+            self._own = self._books.ledger.ask(None, loop.time()).id
+            self._books.ledger.amend(self._own, job_id=str(job_id))
+            self._edges.clerk.borrow(self._own, str(job_id))
         try:
             while True:
                 self._inbox.woken.clear()
@@ -151,13 +154,7 @@ class Pool:
         match action:
             case actions.Ask(request, booked):
                 edges.clerk.submit(ledger.ask(request, now).id, request)
-                offer = self._books.standings[request.kind.name].offer
-                if booked < 0.5 and offer and offer.shareable:
-                    self.journal.warn(
-                        f"Taking a whole node, of which workers will book {booked:.0%}. This "
-                        "partition can share nodes: exclusive=False asks for only what is needed.",
-                        topic="exclusive",
-                    )
+                self._warn_of_waste(request.kind, booked)
             case actions.Start(key, kind, number):
                 workers, held = (
                     ledger.book(key, kind, number, now),
@@ -183,6 +180,21 @@ class Pool:
                     logging.WARNING if workers_left else logging.INFO,
                 )
                 self._books.release(allocation, at_walltime=True)
+
+    def _warn_of_waste(self, kind: Kind, booked: float) -> None:
+        ledger, offer = self._books.ledger, self._books.standings[kind.name].offer
+        if booked < 0.5 and offer and offer.shareable:
+            self.journal.warn(
+                f"Taking a whole node, of which workers will book {booked:.0%}. This "
+                "partition can share nodes: exclusive=False asks for only what is needed.",
+                topic="exclusive",
+            )
+        own = ledger.nodes_of(self._own) if self._own else []
+        if own and not any(suits(kind, node.capacity, node.gpu_type) for node in own):
+            self.journal.warn(
+                f"A worker of kind {kind.name!r} ({kind.size}) does not fit in your job "
+                f"{self._settings.job_id} ({own[0].capacity}), so other nodes are asked for."
+            )
 
     def _review_renewal(self, holdings: Holdings, busy: bool, margins: Margins, now: float) -> None:
         books, renew = self._books, self._settings.renew

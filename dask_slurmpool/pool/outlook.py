@@ -88,7 +88,12 @@ class Outlook:
     ) -> None:
         name, settings = stuck.kind.name, self._settings
         unbounded = settings.max_nodes is None
-        error = obstacles.no_room(stuck, holdings, settings.site == "local", unbounded)
+        error: SlurmPoolError = obstacles.no_room(
+            stuck, holdings, settings.site == "local", unbounded
+        )
+        setbacks = self._standings[name].setbacks
+        if setbacks.last and any(node.name in setbacks.avoided(now) for node in holdings.nodes):
+            error = setbacks.last  # there is room, but workers cannot start in it
         if unbounded:
             self._journal.warn(str(error), topic="unbounded")
         if obstacles.may_yet_make_room(holdings, wanted, seen.demand, name):

@@ -49,7 +49,9 @@ class Wait:
                 adaptive = any(kind.adaptive for kind in kinds.values())
                 raise obstacles.too_few(self._number, within_reach, adaptive)
         if clock() - self._began >= (self._timeout or math.inf):
+            reasons = {pending.reason for pending in pool.snapshot.pending} - {""}
+            queue = f" Jobs are waiting for Slurm: {'; '.join(sorted(reasons))}." if reasons else ""
             raise TimeoutError(
-                f"Only {running}/{self._number} workers arrived in {self._timeout:g} s."
+                f"Only {running}/{self._number} workers arrived in {self._timeout:g} s.{queue}"
             )
         return False

@@ -71,6 +71,8 @@ def parse(words: tuple[str, ...], strict: bool) -> WorkerArgs:
         if parameter.name in given and parameter.name in _NOT_HERE:
             raise ValueError(f"{parameter.opts[0]} cannot apply: {_NOT_HERE[parameter.name]}.")
     options = {_RENAMED.get(name, name): value for name, value in given.items()} if strict else {}
+    if memory_limit == "0":  # no limit for the worker; the ledger still books its `memory`
+        memory_limit, options = None, options | {"memory_limit": 0}
     return WorkerArgs(words, options, resources, threads, memory_limit)
 
 

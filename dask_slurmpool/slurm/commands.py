@@ -100,7 +100,8 @@ class CommandSite:
     async def describe(self, job_id: str) -> Grant:
         if salloc := self._sallocs.get(job_id):
             await asyncio.to_thread(salloc.shield_lease)
-        job = await self._slurm.ask("scontrol", "--details", "show", "job", job_id)
+        shown = await self._slurm.ask("scontrol", "--details", "show", "job", job_id)
+        job = parsers.record(shown, job_id)
         nodes = ""
         if names := parsers.granted_nodes(job):
             with contextlib.suppress(Unavailable):  # some sites keep nodes' details private

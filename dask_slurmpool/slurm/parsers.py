@@ -85,6 +85,12 @@ def sinfo(text: str, partitions: str) -> Iterator[tuple[str, bool, NodeClass]]:
             yield name, name != partition, NodeClass(names, capacity, gpu_type, name in shareable)
 
 
+def record(text: str, job_id: str) -> str:
+    """That job's part of `scontrol show job`, which for an array's id shows all of its tasks."""
+    records = re.split(r"^(?=JobId=)", text, flags=re.M)
+    return next((one for one in records if _field(one, "JobId") == job_id), "")
+
+
 def granted_nodes(job: str) -> str:
     """The host list in `scontrol -d show job`."""
     return ",".join(match[0] for match in _grants(job))
@@ -112,7 +118,7 @@ def granted_node(name: str, cpus: int, memory: int, gres: str, facts: NodeFacts)
     total = facts.cpus or cpus
     size = Size(cpus, (memory or facts.memory * min(cpus, total) // total) * MIB, number)
     ids = indices or tuple(range(number))
-    return Node(name, size, facts.addresses, gpu_type, ids, cpus >= total)
+    return Node(name, size, facts.addresses, gpu_type, ids, min(1, cpus / total))
 
 
 def _facts(line: str) -> NodeFacts:

@@ -149,7 +149,7 @@ class RestClient:
         if status < 300 and not words:
             return reply
         if status in (401, 511) or _NOT_AUTHENTIC.search(words):
-            raise BadToken(f"slurmrestd does not accept the token ({words}). {_CURE}")
+            raise BadToken(f"slurmrestd does not accept the token ({words or status}). {_CURE}")
         if status in (502, 503, 504):  # a proxy's, or the controller is away
             raise Unconfirmed(f"slurmrestd: HTTP {status}: {words}")
         raise Rejected(words or f"HTTP {status}")

@@ -49,7 +49,7 @@ class _Collector:
                 family.add_metric(key if isinstance(key, tuple) else [key], value)
             return family
 
-        yield gauge("nodes", "Nodes held", [], {(): len(snapshot.nodes)})
+        yield gauge("nodes", "Nodes held", [], {(): len({node.name for node in snapshot.nodes})})
         jobs: dict[str, float] = {"pending": len(snapshot.pending), "held": len(snapshot.held)}
         yield gauge("allocations", "Slurm jobs", ["state"], jobs)
         yield gauge(

@@ -114,7 +114,7 @@ def _figures(snapshot: Snapshot) -> tuple[tuple[str, str], ...]:
     hours = snapshot.node_seconds / 3600
     share = snapshot.booked_node_seconds / snapshot.node_seconds if hours else 0
     return (
-        figure(len(snapshot.nodes), "node"),
+        figure(len({node.name for node in snapshot.nodes}), "node"),
         figure(sum(status.running for status in snapshot.kinds.values()), "worker"),
         figure(len(snapshot.pending), "pending job"),
         (f"{hours:,.{3 if hours < 1 else 1}f}", "node-hours used"),

@@ -207,3 +207,9 @@ def test_a_home_that_cannot_be_written_does_not_stop_a_cluster(make, monkeypatch
     _, client = make(site="local", n_workers=1, silence_logs=False)
     assert client.submit(abs, -1).result() == 1
     assert "the keys cannot be saved" in caplog.text
+
+
+def test_a_memory_limit_of_zero_lifts_the_workers_limit_and_not_its_booking(make):
+    cluster, client = make(site="local", n_workers=1, worker_extra_args=["--memory-limit", "0"])
+    assert client.submit(lambda: get_worker().memory_manager.memory_limit).result() is None
+    assert cluster.ledger.workers[0].memory == 2**30

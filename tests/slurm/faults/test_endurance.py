@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import os
 import random
 import threading
@@ -78,6 +79,14 @@ def test_no_series_of_faults_and_scales_gives_a_wrong_result_a_hang_or_a_leak(ma
     eventually(lambda: sorted(job.nodes for job in live_jobs()) == nodes(cluster))
 
 
+@pytest.fixture
+def _no_logs():
+    """pytest would keep every log record, and all that it refers to."""
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
 def footprint():
     gc.collect()
     me = psutil.Process()
@@ -91,8 +100,10 @@ def assert_flat(before, mebibytes):
         return now[0] <= before[0] + 2 and now[1] <= before[1] and now[2] <= before[2] + mebibytes
 
     eventually(flat, what=lambda: (before, footprint()))
+    print(f"Descriptors, threads and MiB went from {before} to {footprint()}.")
 
 
+@pytest.mark.usefixtures("_no_logs")
 def test_five_hundred_cycles_leave_descriptors_threads_and_memory_flat(make):
     # Dask keeps a lost worker's events for an hour, and logs of fixed length.
     limits = {
@@ -124,6 +135,7 @@ def test_five_hundred_cycles_leave_descriptors_threads_and_memory_flat(make):
         assert_flat(before, 15)
 
 
+@pytest.mark.usefixtures("_no_logs")
 def test_fifty_clusters_in_one_process_leave_descriptors_threads_and_memory_flat():
     for number in range(50):
         options = {"dashboard_address": None}

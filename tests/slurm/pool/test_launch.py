@@ -83,9 +83,22 @@ def test_a_task_that_needs_a_module_which_the_image_lacks_says_so_and_harms_no_w
 
 def test_the_prologue_runs_in_a_login_shell_before_the_container(make):
     with apptainer_missing(*NODES):
-        prologue = ["echo noise; read nothing", "module load apptainer", "export FROM=prologue"]
+        prologue = [
+            "echo noise; read nothing || true",
+            "module load apptainer",
+            "export FROM=prologue",
+        ]
         _, client = make(n_workers=1, image=WORKER, job_script_prologue=prologue)
         assert client.submit(os.getenv, "FROM").result() == "prologue"
+
+
+def test_a_prologue_that_fails_is_reported_and_stops_the_launch_only_if_it_says_so(make):
+    cluster, client = make(n_workers=1, job_script_prologue=["source /no/activate", "set -u"])
+    assert client.submit(abs, -1).result() == 1
+    assert told(cluster, "/no/activate: No such file")
+    strict, _ = make(n_workers=1, job_script_prologue=["set -e", "module load nope"], max_nodes=1)
+    with pytest.raises(LaunchError, match="nope"):
+        strict.wait_for_workers(1)
 
 
 def test_python_may_be_a_whole_command(make):

@@ -8,7 +8,7 @@ from distributed import Client
 from docker_slurm import NODES
 from support import IMAGES, eventually, live_jobs, nodes, queue, running, sh, told
 
-from dask_slurmpool import JobRefusedError, NoRoomError, SlurmCluster, SlurmPoolError
+from dask_slurmpool import JobRefusedError, LaunchError, NoRoomError, SlurmCluster, SlurmPoolError
 from dask_slurmpool.planning.tunables import OWN_MEMORY
 
 
@@ -78,7 +78,7 @@ def test_a_job_in_the_queue_blocks_nothing_and_leaves_it_at_scale_zero(make, occ
     assert client.submit(abs, -1).result() == 1
     with Client(cluster) as second:
         assert len(second.nthreads()) == 16
-    with pytest.raises(TimeoutError, match="16/17"):
+    with pytest.raises(TimeoutError, match=r"16/17 .* Slurm: Resources"):
         cluster.wait_for_workers(17, timeout=0.5)
     cluster.scale(0)
     eventually(lambda: sorted(job.id for job in queue()) == sorted(theirs), 5, queue)
@@ -115,6 +115,12 @@ def test_closing_during_scale_up_leaves_nothing():
         ({"queue": "short", "walltime": "1:00:00"}, JobRefusedError, "Shorten `walltime`"),
         ({"memory": "1TiB"}, NoRoomError, "needs 1 core, 1.00 TiB, which no node has"),
         ({"cores": 17, "processes": 1}, NoRoomError, "Nodes offer: 16 cores"),
+        (
+            {"exclusive": False, "job_directives_skip": ["--mem"]},
+            NoRoomError,
+            "Slurm granted room for 1 core, 244",
+        ),
+        ({"job_extra_directives": ["-o /no/log"]}, LaunchError, "cannot write --output=/no/log"),
         ({"gpus": 3}, NoRoomError, "3 GPUs"),
     ],
 )
@@ -122,7 +128,7 @@ def test_a_request_that_cannot_be_met_says_why_and_leaves_no_job(make, arguments
     cluster, client = make(**arguments)
     cluster.scale(2)
     with pytest.raises(error, match=words):
-        cluster.wait_for_workers(1, timeout=10)
+        cluster.wait_for_workers(1, timeout=30)
     with pytest.raises(error, match=words):
         client.submit(abs, -1).result(timeout=10)
     eventually(lambda: not live_jobs(), 5, queue)
@@ -137,6 +143,36 @@ def test_under_a_job_limit_what_is_granted_is_used_and_the_rest_is_tried_again(m
     cluster.wait_for_workers(16, timeout=60)
     assert len(live_jobs()) == len(cluster.ledger.pending) == 1
     assert cluster.ledger.kinds["default"].failure is None
+
+
+def test_a_task_of_a_job_array_lends_only_its_own_node(make):
+    array = sh("sbatch", "--parsable", "--array=1-2", "-c16", "-o/dev/null", "--wrap=sleep 99")
+    eventually(lambda: [job.state for job in queue()] == ["RUNNING"] * 2)
+    cluster, _ = make(job_id=array, n_workers=1)
+    cluster.wait_for_workers(1)
+    assert nodes(cluster) == [job.nodes for job in queue() if job.id == array]
+    sh("scancel", array)
+    cluster.close()
+
+
+def test_the_user_is_told_when_no_worker_fits_in_their_own_job(make):
+    job = sh("sbatch", "--parsable", "-c2", "-o/dev/null", "--wrap=sleep 99")
+    cluster, _ = make(job_id=job, memory="2GiB", n_workers=1)
+    cluster.wait_for_workers(1)
+    assert told(cluster, f"does not fit in your job {job}")
+    sh("scancel", job)
+
+
+def test_parts_of_a_node_are_counted_as_parts(make):
+    cluster, _ = make(cores=4, processes=1, exclusive=False, n_workers=2)
+    cluster.wait_for_workers(2)
+    before = cluster.ledger
+    after = eventually(
+        lambda: cluster.ledger.node_seconds > before.node_seconds + 1 and cluster.ledger
+    )
+    rate = (after.node_seconds - before.node_seconds) / (after.now - before.now)
+    assert 0.3 < rate < 0.7  # half a node; the two clocks are read up to a round apart
+    assert not told(cluster, "Using srun")
 
 
 def test_waiting_for_more_than_is_wanted_is_an_error(make):
