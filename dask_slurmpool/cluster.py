@@ -28,7 +28,7 @@ from .pool.assembly import Assembly
 from .pool.loop import Pool
 from .pool.snapshot import Snapshot
 from .pool.waiting import Wait
-from .scheduling import routing
+from .scheduling import departures, routing
 from .settings import values
 from .settings.cluster import Settings
 from .settings.kinds import WorkerKind
@@ -94,6 +94,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         self._wishes: dict[str, int | Adapt | None] = {}
         self._adapt_options: dict[str | None, dict[str, Any]] = {}
         self._tasks = Tasks()
+        self._opening: asyncio.Task[None] | None = None
         self._displays = Displays(self)
         for kind in kinds:
             self._add(kind)
@@ -299,29 +300,35 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
     async def _wait_for_workers(
         self, n_workers: int = 0, timeout: float | None = None, kind: str | None = None
     ) -> None:
-        await self
+        await self._start()
         wait = self._wait(n_workers, timeout, kind)
         while not await wait.is_over():
             pass
 
     async def _start(self) -> None:
+        # Ctrl-C must not cut it short: what is half started cannot be closed.
+        self._opening = self._opening or asyncio.create_task(self._open())
+        await asyncio.shield(self._opening)
+
+    async def _open(self) -> None:
         await super()._start()
-        if self._pool is None:
-            try:
-                keys.published.add(self.scheduler_address, self.security)
-                self._pool = await self._assembly.open(self.scheduler, self._close_soon)
-            except BaseException:
-                await self._close()
-                raise
-            _open_clusters.add(self)
-            self._displays.open(self.scheduler, self._settings)
-            await self._pool.next_round(at_once=True)
+        try:
+            keys.published.add(self.scheduler_address, self.security)
+            self._pool = await self._assembly.open(self.scheduler, self._close_soon)
+        except BaseException:
+            await self._close()
+            raise
+        _open_clusters.add(self)
+        self._displays.open(self.scheduler, self._settings)
+        await self._pool.next_round(at_once=True)
 
     def _close_soon(self) -> None:
         if self.status == Status.running:
             self._closer = asyncio.create_task(self._close())
 
     async def _close(self) -> None:
+        if self._opening and self._opening is not asyncio.current_task():
+            await asyncio.wait([self._opening])
         address = self.scheduler_address
         try:
             await self._tasks.cancel()
@@ -333,6 +340,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
                 self.scheduler_comm.terminate = self.scheduler.close
             await super()._close()
             await self._displays.close()
+            departures.free_broken_comms()
             _open_clusters.discard(self)
             if not _open_clusters:
                 routing.restore()

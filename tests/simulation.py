@@ -222,7 +222,7 @@ class Work:
     def load(self, name):
         return self.loads.get(name, Load())
 
-    def drain(self, name, at_once, urgent):
+    def drain(self, name, at_once, deadline):
         self.post(events.Drained(name))
 
     def forget(self, names, at_walltime=False):

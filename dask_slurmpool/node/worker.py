@@ -16,6 +16,7 @@ from distributed import Worker, WorkerPlugin
 from distributed.compatibility import asyncio_run
 from distributed.config import get_loop_factory
 from distributed.protocol import pickle
+from distributed.worker_state_machine import UnpauseEvent
 from tornado.ioloop import PeriodicCallback
 
 from . import entropy, keys
@@ -58,6 +59,29 @@ class RunningTasks(WorkerPlugin):
         elif finish in _RUNNING_STATES or self._keys.pop(key, None) is None:
             return
         os.pwrite(self._file, f"[{','.join(self._keys.values())}]\n".encode(), 0)
+
+
+class GiveUpPlace(WorkerPlugin):
+    """A task that secedes gives up its kind's resource along with its thread.
+
+    Otherwise tasks that wait for tasks of their own kind would fill the worker, and wait for ever.
+    """
+
+    name = "slurmpool-give-up-place"
+
+    def setup(self, worker: Worker) -> None:
+        self._worker, self._kind = worker, str(worker.name).rpartition("-")[0]
+
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        if finish == "long-running":
+            state = self._worker.state
+            if amount := state.tasks[key].resource_restrictions.pop(self._kind, 0):
+                state.available_resources[self._kind] += amount
+                self._worker.loop.add_callback(self._start_others)
+
+    def _start_others(self) -> None:
+        if self._worker.state.running:
+            self._worker.handle_stimulus(UnpauseEvent(stimulus_id=self.name))
 
 
 class _TolerantPickle:
@@ -105,7 +129,8 @@ def main(channel: Connection, output: int, running: int) -> None:
 async def _run(make: partial[Worker], channel: Connection, running: int) -> None:
     loop = asyncio.get_running_loop()
     worker = make(
-        plugins=(RunningTasks(running),), security=keys.hardened(make.keywords["security"])
+        plugins=(RunningTasks(running), GiveUpPlace()),
+        security=keys.hardened(make.keywords["security"]),
     )
 
     def stop() -> None:

@@ -40,7 +40,7 @@ class Want:
 class Load(NamedTuple):
     """What a worker is doing. The lesser load is the better one to remove."""
 
-    pinned: bool = False  # by an actor or a running shuffle
+    pinned: bool = False  # by an actor, a running shuffle or a task that names it
     tasks: int = 0
     bytes: int = 0
 
@@ -62,7 +62,6 @@ class Start:
 class Drain:
     workers: tuple[str, ...]
     at_once: bool = False
-    urgent: bool = False  # the walltime is near, so a running shuffle is not waited for
 
 
 @dataclass(frozen=True)

@@ -186,9 +186,13 @@ class Ledger:
             node = replace(granted, allocation=held.id)
             self.nodes[node.key] = node
 
-    def remove_node(self, key: NodeKey) -> Node:
-        node, held = self.nodes.pop(key), self.allocations[key.allocation]
+    def held(self, allocation: int) -> Held:
+        held = self.allocations[allocation]
         assert isinstance(held, Held)
+        return held
+
+    def remove_node(self, key: NodeKey) -> Node:
+        node, held = self.nodes.pop(key), self.held(key.allocation)
         self.amend(held.id, nodes=tuple(name for name in held.nodes if name != key.name))
         for name in node.workers:
             del self._homes[name]

@@ -24,7 +24,7 @@ def shrink(
     if want.renew:
         for node in old:
             if node.allocation in closing and (names := _names(node, kind, LIVE)):
-                yield Drain(tuple(names), urgent=True)
+                yield Drain(tuple(names))
     live = holdings.live(kind) - _count(old, kind, LIVE)
     # An ending node's workers go as their successors arrive.
     successors = holdings.census[kind, "running"] - _count(old, kind, ("running",))

@@ -13,7 +13,7 @@ from ..planning.actions import Action, Stuck
 from ..planning.adapting import Adapt
 from ..planning.events import Event
 from ..planning.kinds import Kind
-from ..planning.ledger import Held, Holdings
+from ..planning.ledger import Holdings
 from ..planning.offers import suits
 from ..planning.plan import plan
 from ..planning.setbacks import Fault
@@ -132,7 +132,7 @@ class Pool:
             if isinstance(action, Stuck):
                 stuck.append(action)
             else:
-                self._act(action, now)
+                self._act(action, margins, now)
                 acted = True
             await breath()
         if acted:
@@ -149,23 +149,20 @@ class Pool:
             await breath()
         return holdings
 
-    def _act(self, action: Action, now: float) -> None:
+    def _act(self, action: Action, margins: Margins, now: float) -> None:
         ledger, edges = self._books.ledger, self._edges
         match action:
             case actions.Ask(request, booked):
                 edges.clerk.submit(ledger.ask(request, now).id, request)
                 self._warn_of_waste(request.kind, booked)
             case actions.Start(key, kind, number):
-                workers, held = (
-                    ledger.book(key, kind, number, now),
-                    ledger.allocations[key.allocation],
-                )
-                assert isinstance(held, Held)
-                edges.agents.start(held, ledger.nodes[key], kind, workers)
-            case actions.Drain(names, at_once, urgent):
+                workers = ledger.book(key, kind, number, now)
+                edges.agents.start(ledger.held(key.allocation), ledger.nodes[key], kind, workers)
+            case actions.Drain(names, at_once):
                 ledger.move(names, "stopping" if at_once else "draining", now)
-                for name in names:
-                    edges.work.drain(name, at_once, urgent)
+                for node, worker in filter(None, map(ledger.find, names)):
+                    deadline = margins.drain_at(ledger.held(node.allocation))
+                    edges.work.drain(worker.name, at_once, deadline)
             case actions.MarkIdle(allocation, since):
                 ledger.amend(allocation, idle_since=since)
             case actions.Release(allocation):

@@ -46,7 +46,7 @@ class Wait:
                 if kinds[name].wanted or kinds[name].adaptive:
                     raise type(error)(*error.args)
             if self._lasting("too few", clock()) >= PATIENCE:
-                adaptive = any(kind.adaptive for kind in kinds.values())
+                adaptive = all(kind.adaptive for kind in kinds.values())
                 raise obstacles.too_few(self._number, within_reach, adaptive)
         if clock() - self._began >= (self._timeout or math.inf):
             reasons = {pending.reason for pending in pool.snapshot.pending} - {""}

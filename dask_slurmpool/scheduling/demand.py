@@ -8,7 +8,7 @@ from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
-from distributed.scheduler import TaskPrefix
+from distributed.scheduler import TaskPrefix, TaskState
 
 from ..planning.adapting import Batch
 from ..planning.kinds import Kind
@@ -61,6 +61,7 @@ class RunnableTasks(SchedulerPlugin):
         self._scheduler, self._on_new_work = scheduler, on_new_work
         self._buckets: dict[tuple[Needs, TaskPrefix], Bucket] = {}
         self._homes: dict[Key, Bucket] = {}
+        self.pinned: set[TaskState] = set()  # waiting for particular workers
         self.longest_task = 0.0
         self.ever_runnable = 0
 
@@ -80,8 +81,11 @@ class RunnableTasks(SchedulerPlugin):
                 for span in details.get("startstops") or ():
                     if span["action"] == "compute":
                         self._count(bucket, span["stop"] - span["start"])
-        elif key not in self._homes:
-            task = self._scheduler.tasks[key]
+            return
+        task = self._scheduler.tasks[key]
+        if task.worker_restrictions and finish == "no-worker":
+            self.pinned.add(task)
+        if key not in self._homes:
             needs = tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
             if (bucket := self._buckets.get((needs, task.prefix))) is None:
                 bucket = self._buckets[needs, task.prefix] = Bucket(needs, task.prefix)
@@ -102,3 +106,4 @@ class RunnableTasks(SchedulerPlugin):
     def restart(self, scheduler: Scheduler) -> None:
         self._buckets.clear()
         self._homes.clear()
+        self.pinned.clear()

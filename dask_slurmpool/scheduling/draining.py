@@ -41,6 +41,14 @@ def _hold_back() -> bytes:
 _HOLD_BACK = _hold_back()
 
 
+def is_irreplaceable(scheduler: Scheduler, worker: WorkerState) -> bool:
+    """Whether it has tasks that may run nowhere else, or a part in a running shuffle."""
+    return shuffles.takes_part(scheduler, worker.address) or any(
+        task.worker_restrictions == {worker.address} and not task.loose_restrictions
+        for task in worker.processing
+    )
+
+
 class Drain:
     def __init__(
         self,
@@ -53,11 +61,13 @@ class Drain:
         self._scheduler, self._worker = scheduler, worker
         self._heirs, self._on_stall = heirs, on_stall
 
-    async def run(self, at_once: bool, urgent: bool) -> None:
+    async def run(self, at_once: bool, deadline: float) -> None:
         scheduler, worker = self._scheduler, self._worker
-        if not (at_once or urgent):
-            async for _ in self._until(lambda: not shuffles.takes_part(scheduler, worker.address)):
-                pass
+        clock = asyncio.get_running_loop().time
+        async for _ in self._until(
+            lambda: at_once or clock() >= deadline or not is_irreplaceable(scheduler, worker)
+        ):
+            pass
         scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
         if not at_once:
             async for _ in self._until(lambda: not worker.processing):

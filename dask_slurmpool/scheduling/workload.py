@@ -1,13 +1,14 @@
 """The scheduler as the pool sees it: what work there is, and how to take workers away from it."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
+from distributed.collections import LRU
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
@@ -16,11 +17,11 @@ from ..planning.actions import Load
 from ..planning.adapting import Batch, Demand
 from ..planning.events import Drained, Joined, Left, Notice, Post
 from ..planning.kinds import Kind, kind_name
-from ..planning.sizes import count
 from ..tasks import Breath, Tasks
-from . import blame, patience, routing, shuffles
+from . import blame, patience, restarts, routing, shuffles
 from .demand import RunnableTasks, supplies
-from .draining import STIMULUS, Drain
+from .departures import REMEMBERED, Departures
+from .draining import STIMULUS, Drain, is_irreplaceable
 from .sharing import Asked, share_backlog
 
 _FAILED_AT_ONCE = 500
@@ -56,7 +57,8 @@ class Workload(SchedulerPlugin):
         self._known: dict[str, WorkerState] = {}  # by address, until their removal is over
         self._by_kind: defaultdict[str, set[WorkerState]] = defaultdict(set)
         self._drains: dict[str, asyncio.Task[None]] = {}
-        self._lost: Counter[str] = Counter()
+        self._dismissed: LRU[str, None] = LRU(REMEMBERED)
+        self._departures = Departures(scheduler)
         self._nudged = False
         self._seen = 0
         self._tasks = Tasks()
@@ -65,6 +67,7 @@ class Workload(SchedulerPlugin):
         scheduler.add_plugin(self)
         scheduler.add_plugin(self._runnable)
         shuffles.confine(scheduler)
+        restarts.expect_only_those_that_stay(scheduler, self._dismissed)
         patience.listen_before_judging(scheduler)
         self._tasks.start(self._share_backlogs())
 
@@ -75,7 +78,9 @@ class Workload(SchedulerPlugin):
             routing.protect(kinds[name].resources)
         self._kinds = dict(kinds)
         self._blame.carry_out()
-        self._tell_losses()
+        self._departures.fail_stranded(self._runnable.pinned)
+        for text in self._departures.news():
+            self._post(Notice(text))
         batches: dict[str, list[Batch]] = {name: [] for name in kinds}
         unserved = {}
         for bucket in self._runnable.buckets():
@@ -99,13 +104,15 @@ class Workload(SchedulerPlugin):
     def load(self, name: str) -> Load:
         if (worker := self._find(name)) is None:
             return Load()
-        pinned = bool(worker.actors) or shuffles.takes_part(self._scheduler, worker.address)
+        pinned = bool(worker.actors) or is_irreplaceable(self._scheduler, worker)
         return Load(pinned, len(worker.processing), worker.nbytes)
 
-    def drain(self, name: str, at_once: bool, urgent: bool) -> None:
+    def drain(self, name: str, at_once: bool, deadline: float) -> None:
+        """Until `deadline`, the worker first finishes what no other could take over."""
+        self._dismissed[name] = None
         if earlier := self._drains.pop(name, None):
             earlier.cancel()
-        self._drains[name] = self._tasks.start(self._drain(name, at_once, urgent))
+        self._drains[name] = self._tasks.start(self._drain(name, at_once, deadline))
 
     def forget(self, names: Collection[str], at_walltime: bool = False) -> None:
         """These workers are gone, or as good as, through no task's fault."""
@@ -141,7 +148,12 @@ class Workload(SchedulerPlugin):
                     self._wake()
 
     async def stop(self) -> None:
+        async def overlook(*args: Any, **kwargs: Any) -> str:
+            return "already-removed"
+
         await self._tasks.cancel()
+        # The scheduler closes next. Until then it would reschedule and report each worker's loss.
+        self._scheduler.remove_worker = overlook  # type: ignore[method-assign, assignment]
 
     # What the scheduler tells.
 
@@ -165,9 +177,7 @@ class Workload(SchedulerPlugin):
             if not msg["expected"]:
                 witnessed = self._has_witness and kind in self._kinds
                 self._blame.open(worker, msg["processing-tasks"], witnessed)
-            if msg["stimulus_id"] != STIMULUS:
-                self._lost["results"] += len(msg["lost-computed-tasks"])
-                self._lost["scattered"] += len(msg["lost-scattered-tasks"])
+            self._departures.record(worker, msg, by_order=msg["stimulus_id"] == STIMULUS)
 
     async def before_close(self) -> None:
         await self._on_close()
@@ -196,23 +206,14 @@ class Workload(SchedulerPlugin):
             self._nudged = True
             asyncio.get_running_loop().call_later(_NUDGE_SECONDS, wake)
 
-    def _tell_losses(self) -> None:
-        lost, self._lost = self._lost, Counter()
-        if lost["results"]:
-            text = f"Lost {count(lost['results'], 'result')} with workers; Dask recomputes them."
-            self._post(Notice(text))
-        if lost["scattered"]:
-            text = f"Lost {count(lost['scattered'], 'scattered value')} with workers, for good."
-            self._post(Notice(text))
-
-    async def _drain(self, name: str, at_once: bool, urgent: bool) -> None:
+    async def _drain(self, name: str, at_once: bool, deadline: float) -> None:
         def stalled() -> None:
             text = f"Worker {name} stays for now: it holds results that no other has taken yet."
             self._post(Notice(text))
 
         if worker := self._find(name):
             drain = Drain(self._scheduler, worker, lambda: self._heirs(kind_name(name)), stalled)
-            await drain.run(at_once, urgent)
+            await drain.run(at_once, deadline)
         del self._drains[name]
         self._post(Drained(name))
 

@@ -204,6 +204,7 @@ def test_dasks_setting_for_start_up_variables_is_honoured(make):
 
 def test_a_home_that_cannot_be_written_does_not_stop_a_cluster(make, monkeypatch, caplog):
     monkeypatch.setenv("HOME", "/proc/nowhere")
+    caplog.set_level("WARNING")
     _, client = make(site="local", n_workers=1, silence_logs=False)
     assert client.submit(abs, -1).result() == 1
     assert "the keys cannot be saved" in caplog.text

@@ -15,7 +15,18 @@ import distributed.nanny
 import distributed.protocol.core
 import pytest
 from dask_jobqueue import JobQueueCluster
-from distributed import Client, Event, Nanny, Scheduler, SchedulerPlugin, Security, Worker, wait
+from distributed import (
+    Client,
+    Event,
+    Nanny,
+    Scheduler,
+    SchedulerPlugin,
+    Security,
+    Worker,
+    secede,
+    wait,
+)
+from distributed.comm import Comm
 from distributed.core import Status
 from distributed.diskutils import WorkSpace
 from distributed.protocol.serialize import ToPickle
@@ -158,6 +169,35 @@ async def test_the_periodic_callbacks_that_are_changed_exist(dask_):
     assert callable(scheduler._ongoing_background_tasks.call_soon)
     assert worker.periodic_callbacks["profile"].callback == worker.trigger_profile
     assert worker in Worker._instances
+
+
+async def test_a_restart_goes_through_one_method_and_a_lost_stream_through_another(dask_):
+    scheduler, worker, client = dask_
+    assert scheduler.handlers["restart_workers"] == scheduler.restart_workers
+    with mock.patch.object(scheduler, "restart_workers", mock.AsyncMock()) as restart:
+        await client.restart()
+    assert {"wait_for_workers", "timeout"} <= restart.call_args.kwargs.keys()
+    with mock.patch.object(scheduler, "remove_worker", mock.AsyncMock()) as remove:
+        await worker.close()
+        await until(lambda: remove.called)
+
+
+async def test_comms_can_be_listed_and_have_a_finalizer(dask_):
+    scheduler, worker, _ = dask_
+    comm = scheduler.stream_comms[worker.address].comm
+    assert comm in Comm._instances
+    assert comm._finalizer.alive
+
+
+async def test_a_seceded_task_keeps_its_resources(dask_):
+    scheduler, _, client = dask_
+    async with Worker(scheduler.address, resources={"r": 1}, **LOOPBACK) as worker:
+        task = client.submit(lambda: secede() or Event("go").wait(), resources={"r": 1})
+        await until(lambda: worker.state.long_running)
+        assert worker.state.tasks[task.key].resource_restrictions == {"r": 1}
+        assert worker.state.available_resources == {"r": 0}
+        await Event("go").set()
+        await task
 
 
 async def test_a_nanny_makes_its_process_through_one_name_and_kills_through_its_handle(dask_):

@@ -23,8 +23,8 @@ def accepts(tmp_path, monkeypatch):
 
 def test_asyncssh_reads_strict_host_key_checking_for_us_host_by_host(accepts):
     settings = "Host node*\n  StrictHostKeyChecking no\nHost *\n  StrictHostKeyChecking yes\n"
-    assert accepts(settings, "node01")
-    assert not accepts(settings, "login")
+    assert accepts(settings, "node-new")
+    assert not accepts(settings, "login-new")
 
 
 def test_no_setting_lets_a_changed_key_in(accepts):

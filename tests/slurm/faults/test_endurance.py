@@ -122,11 +122,11 @@ def test_five_hundred_cycles_leave_descriptors_threads_and_memory_flat(make):
             cluster.scale(left)
             eventually(lambda: len(cluster.ledger.workers) == left)
 
-        for number in range(1, 102):
+        for number in range(1, 100):
             cycle(number)
         before = footprint()
         agent = next(iter(client.run(lambda: psutil.Process().num_fds(), nanny=True).values()))
-        for number in range(102, 500):
+        for number in range(100, 500):
             cycle(number)
         assert (
             next(iter(client.run(lambda: psutil.Process().num_fds(), nanny=True).values()))

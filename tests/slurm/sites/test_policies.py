@@ -95,7 +95,10 @@ def test_workers_are_in_their_own_job_when_ssh_lands_in_a_newer_one(make):
         return Path("/proc/self/cgroup").read_text()
 
     options = "--parsable", "--nodelist=node01", "--output=/dev/null", "--wrap=sleep 300"
-    older, newer = sh("sbatch", "--mem=2000", *options), sh("sbatch", *options)
+    older = sh("sbatch", "--mem=2000", *options)
+    # Which job is the newer is judged in whole seconds.
+    eventually(lambda: sh("squeue", "--noheader", "--format=%M", f"--jobs={older}") >= "0:02")
+    newer = sh("sbatch", *options)
     try:
         eventually(lambda: [job.state for job in queue()] == ["RUNNING"] * 2, what=queue)
         cluster, client = start(make, job_id=older)

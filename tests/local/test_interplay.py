@@ -1,0 +1,110 @@
+"""Dask's other features, while the pool is changing."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+from distributed import Event, Scheduler, get_worker, worker_client
+from support import eventually, told
+
+from dask_slurmpool import NoRoomError, SettingsError, SlurmCluster
+
+
+@pytest.fixture
+def pair(make):
+    cluster, client = make(site="local", n_workers=2)
+    cluster.wait_for_workers(2)
+    return cluster, client
+
+
+def test_a_worker_that_must_go_first_runs_the_tasks_that_name_it(pair):
+    cluster, client = pair
+    tasks = {
+        address: client.map(
+            lambda _: time.sleep(0.1) or get_worker().address, range(5), workers=address, pure=False
+        )
+        for address in client.nthreads()
+    }
+    eventually(lambda: all(client.processing().values()))
+    cluster.scale(1)
+    assert client.gather(tasks) == {address: [address] * 5 for address in tasks}
+    eventually(lambda: len(cluster.ledger.workers) == 1)
+
+
+def test_a_task_that_names_a_worker_that_has_left_says_so_and_so_does_a_lost_actor(pair):
+    cluster, client = pair
+    addresses = list(client.nthreads())
+    actors = [client.submit(dict, actor=True, workers=address).result() for address in addresses]
+    cluster.scale(1)
+    eventually(lambda: told(cluster, "Lost 1 actor"))
+    (gone,) = set(addresses) - set(client.nthreads())
+    with pytest.raises(NoRoomError, match=f"only on {gone}, which has left"):
+        client.submit(abs, 1, workers=gone).result()
+    assert len(actors) == 2
+
+
+def test_tasks_can_wait_for_tasks_of_their_own_kind(make):
+    _, client = make(site="local", n_workers=1)
+
+    def parent(number):
+        with worker_client() as inner:
+            return inner.submit(abs, -number, resources={"default": 1}).result()
+
+    assert client.gather(client.map(parent, range(3), resources={"default": 1})) == [0, 1, 2]
+    free = client.run(lambda dask_worker: dask_worker.state.available_resources)
+    assert list(free.values()) == [{"default": 1}]
+
+
+def test_a_restart_does_not_wait_for_a_worker_that_is_draining(pair):
+    cluster, client = pair
+    tasks = client.map(lambda _: Event("never").wait(), range(2))
+    eventually(lambda: all(w.executing for w in cluster.scheduler.workers.values()))
+    cluster.scale(1)
+    eventually(lambda: cluster.ledger.kinds["default"].leaving)
+    client.restart(timeout=20)
+    eventually(lambda: len(cluster.ledger.workers) == 1)
+    assert all(task.cancelled() for task in tasks)
+    assert client.submit(abs, -1).result() == 1
+
+
+def test_choosing_workers_to_remove_is_refused(pair):
+    with pytest.raises(SettingsError, match="scale_down cannot apply"):
+        pair[0].scale_down(["default-1"])
+
+
+def test_a_script_that_holds_data_ends_without_a_word():
+    script = (
+        "from dask_slurmpool import SlurmCluster\n"
+        "options = {'dashboard_address': None}\n"
+        "with SlurmCluster(site='local', cores=1, memory='1GB', scheduler_options=options) as c:\n"
+        "    c.scale(1); c.wait_for_workers(1)\n"
+        "    data = c.get_client().scatter('held')"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_ctrl_c_in_the_constructor_leaves_nothing_listening():
+    interrupted = threading.Event()
+
+    class Slow(Scheduler):
+        async def start_unsafe(self):
+            os.kill(os.getpid(), signal.SIGINT)
+            await asyncio.sleep(0.2)
+            interrupted.set()
+            return await super().start_unsafe()
+
+    def listening():
+        return {s.laddr for s in psutil.Process().net_connections() if s.status == "LISTEN"}
+
+    before = listening()
+    with pytest.raises(KeyboardInterrupt):
+        SlurmCluster(site="local", cores=1, memory="1GB", scheduler_cls=Slow)
+    assert interrupted.is_set()
+    assert listening() <= before
