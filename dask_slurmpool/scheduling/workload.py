@@ -148,12 +148,11 @@ class Workload(SchedulerPlugin):
                     self._wake()
 
     async def stop(self) -> None:
-        async def overlook(*args: Any, **kwargs: Any) -> str:
-            return "already-removed"
-
         await self._tasks.cancel()
-        # The scheduler closes next. Until then it would reschedule and report each worker's loss.
-        self._scheduler.remove_worker = overlook  # type: ignore[method-assign, assignment]
+        # The scheduler closes next. Until then it would report and redo each worker's work.
+        for client, state in list(self._scheduler.clients.items()):
+            keys = [task.key for task in state.wants_what]
+            self._scheduler.client_releases_keys(keys, client, "slurmpool-close")
 
     # What the scheduler tells.
 

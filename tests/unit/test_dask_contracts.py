@@ -171,15 +171,20 @@ async def test_the_periodic_callbacks_that_are_changed_exist(dask_):
     assert worker in Worker._instances
 
 
-async def test_a_restart_goes_through_one_method_and_a_lost_stream_through_another(dask_):
-    scheduler, worker, client = dask_
+async def test_a_restart_goes_through_one_method(dask_):
+    scheduler, _, client = dask_
     assert scheduler.handlers["restart_workers"] == scheduler.restart_workers
     with mock.patch.object(scheduler, "restart_workers", mock.AsyncMock()) as restart:
         await client.restart()
     assert {"wait_for_workers", "timeout"} <= restart.call_args.kwargs.keys()
-    with mock.patch.object(scheduler, "remove_worker", mock.AsyncMock()) as remove:
-        await worker.close()
-        await until(lambda: remove.called)
+
+
+async def test_a_clients_keys_can_be_released_for_it(dask_):
+    scheduler, _, client = dask_
+    data = await client.scatter("value")
+    assert [task.key for task in scheduler.clients[client.id].wants_what] == [data.key]
+    scheduler.client_releases_keys([data.key], client.id, "test")
+    assert not scheduler.tasks
 
 
 async def test_comms_can_be_listed_and_have_a_finalizer(dask_):

@@ -122,16 +122,16 @@ def test_five_hundred_cycles_leave_descriptors_threads_and_memory_flat(make):
             cluster.scale(left)
             eventually(lambda: len(cluster.ledger.workers) == left)
 
-        for number in range(1, 100):
+        def agents_descriptors():
+            (number,) = client.run(lambda: psutil.Process().num_fds(), nanny=True).values()
+            return number
+
+        for number in range(100):
             cycle(number)
-        before = footprint()
-        agent = next(iter(client.run(lambda: psutil.Process().num_fds(), nanny=True).values()))
+        in_agent, before = agents_descriptors(), footprint()
         for number in range(100, 500):
             cycle(number)
-        assert (
-            next(iter(client.run(lambda: psutil.Process().num_fds(), nanny=True).values()))
-            <= agent + 2
-        )
+        assert agents_descriptors() <= in_agent + 2
         assert_flat(before, 15)
 
 
