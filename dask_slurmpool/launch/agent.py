@@ -18,7 +18,7 @@ from ..planning.kinds import Software
 from ..planning.ledger import Node
 from ..planning.setbacks import Fault
 from ..settings.cluster import Settings
-from ..shell.base import Process, ShellError, copy_lines, framed, lines
+from ..shell.base import LoginRefused, Process, ShellError, copy_lines, framed, lines
 from . import apptainer, orders, script
 from .driver import Driver
 from .launchers import Launcher
@@ -87,6 +87,7 @@ class Agent:
     async def run(self) -> Fault | None:
         """Returns when the agent has ended, with a fault if it never became ready."""
         objections: list[str] = []
+        lasting = True
         for launcher in list(self._means.launchers):
             try:
                 while True:
@@ -96,7 +97,9 @@ class Agent:
                         continue
             except _Unfit as error:
                 objections.append(str(error))
-        return self._fault("\n".join(objections), lasting=True)
+                cause = error.__cause__
+                lasting &= cause is None or isinstance(cause, LoginRefused)
+        return self._fault("\n".join(objections), lasting=lasting)
 
     async def _run_through(self, launcher: Launcher, objections: list[str]) -> Fault | None:
         means, settings, software = self._means, self._means.settings, self._software
@@ -105,7 +108,7 @@ class Agent:
                 self._job_id, self._node, script.login_shell(settings), software.uses_gpus
             )
         except ShellError as error:
-            raise _Unfit(error) from None
+            raise _Unfit(error) from error
         held = means.leases.grant(self._on_lease_dropped)
         said: list[str] = []
 

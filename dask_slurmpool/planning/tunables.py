@@ -22,7 +22,9 @@ LONG_WAIT = 15.0
 
 # Slurm is asked this soon after a change, then half as often each time, down to the slowest.
 QUERY_SOONEST = 0.5
-QUERY_SLOWEST = 35.0
+QUERY_SLOWEST = 60.0
+# While tasks run it is asked at least this often: only a query tells of a suspended job.
+QUERY_WHILE_BUSY = 30.0
 # The same for a submission that a limit or a busy controller turned away.
 RETRY_SOONEST = 1.0
 RETRY_SLOWEST = 60.0

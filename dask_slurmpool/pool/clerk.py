@@ -77,6 +77,7 @@ class Clerk:
         self._expect_strays = False
         self._stillborn = 0  # jobs in a row that got nodes and ended without a lease
         self._queries = _Pace(tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST, math.inf)
+        self._queried_at = math.inf
         self._submissions = _Pace(tunables.RETRY_SOONEST, tunables.RETRY_SLOWEST)
         self._other_calls = _Pace(tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST)
         self._woken = asyncio.Event()
@@ -106,6 +107,11 @@ class Clerk:
     def query_soon(self, seconds: float = tunables.QUERY_SOONEST) -> None:
         self._queries.hasten(self._now() + seconds)
         self._woken.set()
+
+    def keep_fresh(self) -> None:
+        if self._queries.due > (due := self._queried_at + tunables.QUERY_WHILE_BUSY):
+            self._queries.due = due
+            self._woken.set()
 
     async def give_back_all(self) -> None:
         await asyncio.gather(*(job.lease.give_back() for job in self._jobs.values() if job.lease))
@@ -195,11 +201,11 @@ class Clerk:
             self._post(Granted(job.allocation, job.id, grant.nodes, grant.walltime, job.ends_at))
         if not self._waiting and not self._unsent:
             # All is known, and from here on leases tell of most changes.
-            self._queries.attempts = 30
+            self._queries.attempts, self._queried_at = 30, asked_at
             self._queries.put_off(self._now())
 
     async def _query(self) -> None:
-        asked_at = self._now()
+        asked_at = self._queried_at = self._now()
         self._queries.put_off(asked_at)
         known = {job.id: job for job in self._jobs.values() if job.id}
         try:

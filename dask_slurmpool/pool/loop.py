@@ -105,6 +105,8 @@ class Pool:
             {name: standing.kind for name, standing in standings.items()},
             [name for name, standing in standings.items() if isinstance(standing.wish, Adapt)],
         )
+        if seen.busy:
+            self._edges.clerk.keep_fresh()
         holdings = await self._holdings(breath)
         margins = Margins(
             settings.renew_margin, settings.drain_margin, seen.longest_task, books.queue_wait

@@ -17,6 +17,10 @@ class ShellError(Exception):
     """The command could not be started, or did not answer."""
 
 
+class LoginRefused(ShellError):
+    """Trying again would not help, and sshd blocks those who do."""
+
+
 class Reader(Protocol):
     async def read(self, n: int = -1) -> bytes: ...
 

@@ -11,7 +11,7 @@ import asyncssh
 
 from ..planning.tunables import SSH_CONNECT_TIMEOUT
 from . import ssh_config
-from .base import READ_SCRIPT, Process, ShellError, as_script, framed
+from .base import READ_SCRIPT, LoginRefused, Process, ShellError, as_script, framed
 from .forks import keep_from_children
 
 _COMMAND = f"bash -c {shlex.quote(READ_SCRIPT)}"
@@ -130,9 +130,11 @@ class SshShell:
                     **login.options,
                 )
             except asyncssh.HostKeyNotVerifiable:
-                raise ShellError(f"ssh to {name} was refused: {login.policy.objection}.") from None
+                raise LoginRefused(
+                    f"ssh to {name} was refused: {login.policy.objection}."
+                ) from None
             except asyncssh.PermissionDenied as error:
-                raise ShellError(
+                raise LoginRefused(
                     f"ssh to {name} failed: {error}. It needs a key or an agent that works "
                     "without a prompt."
                 ) from None

@@ -87,7 +87,7 @@ class CommandSite:
         name, own = self._settings.pool_name, self._settings.job_id
         text = await self._slurm.ask(
             "squeue",
-            *("--noheader", "--all", "--states=all", f"--user={self._user}"),
+            *("--noheader", "--all", "--local", "--states=all", f"--user={self._user}"),
             *([] if own else [f"--name={name}"]),
             f"--format={parsers.SQUEUE_FORMAT}",
         )

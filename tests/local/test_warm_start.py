@@ -17,7 +17,7 @@ import threadpoolctl
 from distributed import Environ, UploadDirectory, WorkerPlugin, get_worker
 from support import eventually, running, told
 
-from dask_slurmpool import NoRoomError, SettingsError, SlurmCluster
+from dask_slurmpool import LaunchError, NoRoomError, SettingsError, SlurmCluster
 
 
 @pytest.fixture
@@ -208,6 +208,13 @@ def test_a_home_that_cannot_be_written_does_not_stop_a_cluster(make, monkeypatch
     _, client = make(site="local", n_workers=1, silence_logs=False)
     assert client.submit(abs, -1).result() == 1
     assert "the keys cannot be saved" in caplog.text
+
+
+def test_another_version_of_distributed_is_refused(make, monkeypatch):
+    monkeypatch.setattr("distributed.__version__", "2001.1.0")
+    cluster, _ = make(site="local", n_workers=1)
+    with pytest.raises(LaunchError, match=r"but the client has 2001\.1\.0"):
+        cluster.wait_for_workers(1)
 
 
 def test_a_memory_limit_of_zero_lifts_the_workers_limit_and_not_its_booking(make):

@@ -34,7 +34,7 @@ def told(sim, words):
 
 
 @pytest.mark.parametrize("workers", [1, 800])
-def test_an_idle_pool_makes_at_most_two_calls_a_minute_whatever_its_size(simulate, workers):
+def test_an_idle_pool_makes_at_most_one_call_a_minute_whatever_its_size(simulate, workers):
     sim = simulate(nodes=50)
     sim.wish("small", workers)
     sim.run(10)
@@ -42,7 +42,7 @@ def test_an_idle_pool_makes_at_most_two_calls_a_minute_whatever_its_size(simulat
     sim.run(600)
     times = calls(sim, since=since)
     assert len(times) > 5
-    assert all(b - a > 30 for a, b in itertools.pairwise(times))
+    assert all(b - a >= 60 for a, b in itertools.pairwise(times))
 
 
 @pytest.mark.parametrize("fault", [{"down": True}, {"state": "NEVER_HEARD_OF"}])
@@ -60,8 +60,9 @@ def test_a_job_that_slurm_has_forgotten_has_ended(simulate):
     sim = simulate()
     sim.wish("small", 2)
     sim.run(5)
+    sim.work.set_tasks("small", 1)
     sim.do(sim.slurm.end, "1", False)
-    sim.run(50)
+    sim.run(30)
     assert [held.job_id for held in sim.ledger.held] == ["2"]
     assert told(sim, "Slurm no longer knows it")
 
