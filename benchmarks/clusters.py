@@ -46,7 +46,9 @@ def usual(cores: int = 1, processes: int = 1, image: str | None = None, **settin
     )
 
 
-def best(cores: int = 1, processes: int = NODE_CPUS, **settings: Any) -> Any:
+def best(
+    cores: int = 1, processes: int = NODE_CPUS, dashboards: bool = False, **settings: Any
+) -> Any:
     """dask-jobqueue tuned: a whole node for each job, no worker dashboards, shared imports.
 
     Nannies stay, as in the pool. A lone worker is forked from its Nanny, since a forkserver would
@@ -58,7 +60,10 @@ def best(cores: int = 1, processes: int = NODE_CPUS, **settings: Any) -> Any:
         processes,
         queue="whole",
         job_script_prologue=[f"export DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD={method}"],
-        worker_extra_args=["--no-dashboard", *settings.pop("worker_extra_args", [])],
+        worker_extra_args=[
+            *["--no-dashboard"] * (not dashboards),
+            *settings.pop("worker_extra_args", []),
+        ],
         **settings,
     )
 

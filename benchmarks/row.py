@@ -11,6 +11,7 @@ Values = Iterator[tuple[str, float]]
 
 POOL = "pool"
 BEST = "jobqueue at its best"
+FORKSERVER = "jobqueue, a node per job and forkserver"
 USUAL = "jobqueue, a worker per job"
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from .. import rig
 from ..clusters import BATCH_SCHED_DELAY, Make, best, grow, opened, pool, usual
-from ..row import BEST, POOL, USUAL, Contender, Gain, Measure, Row, Share, Values
+from ..row import BEST, FORKSERVER, POOL, USUAL, Contender, Gain, Measure, Row, Share, Values
 
 
 def start(make: Make) -> Values:
@@ -15,8 +15,8 @@ def start(make: Make) -> Values:
     is then the PSS of all the user's processes on the nodes, divided by 32. The same cluster
     grows to 64 and is closed; that clock stops when Slurm's queue is empty. RPCs are those that
     `sdiag` puts down to the user, from the constructor to the empty queue. At its best,
-    dask-jobqueue has 16 workers in each job, a forkserver and no worker dashboards. It uses
-    plain TCP, and the pool TLS.
+    dask-jobqueue has 16 workers in each job, a forkserver and no worker dashboards. It is
+    also run with its dashboards left on. It uses plain TCP, and the pool TLS.
     """
     before = rig.rpcs()
     with opened(make()) as (cluster, client):
@@ -60,6 +60,7 @@ START = Row(
     {
         POOL: Contender(partial(start, pool)),
         BEST: Contender(partial(start, best)),
+        FORKSERVER: Contender(partial(start, partial(best, dashboards=True))),
         USUAL: Contender(partial(start, usual), slow=True),
     },
     {
@@ -72,9 +73,11 @@ START = Row(
     (
         Gain("start", (BEST,), 6),
         Gain("start", (BEST,), 4),
+        Gain("start", (FORKSERVER,)),
         Gain("start", (USUAL,)),
         Share("memory", (BEST,), 0.5),
         Share("memory", (BEST,), 0.65),
+        Share("memory", (FORKSERVER,), 0.5),
         Gain("close", (BEST,), 1),
         Gain("rpcs", (USUAL,), 1, strictly=True),
     ),
@@ -86,13 +89,14 @@ SIF = Row(
     {
         POOL: Contender(partial(sif, pool)),
         BEST: Contender(partial(sif, best)),
+        FORKSERVER: Contender(partial(sif, partial(best, dashboards=True))),
         USUAL: Contender(partial(sif, usual), slow=True),
     },
     {
         "start": Measure("scale(32) in a SIF"),
         "memory": Measure("Memory (PSS) per worker in a SIF", "MiB"),
     },
-    (Gain("start", (BEST,), 4), Gain("start", (USUAL,))),
+    (Gain("start", (BEST,), 4), Gain("start", (FORKSERVER,)), Gain("start", (USUAL,))),
     timeout=450,
 )
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import importlib.util
 import os
 import sys
 import traceback
@@ -15,6 +16,7 @@ from .protocol import Orders
 # Modules that a worker imports as it starts or runs its first task.
 _WORKER_IMPORTS = (
     "concurrent.futures.thread",
+    "distributed.counter",
     "distributed.http.health",
     "distributed.http.statics",
     "distributed.http.worker.prometheus",
@@ -23,6 +25,8 @@ _WORKER_IMPORTS = (
     "numpy.random",
     "tornado.platform.asyncio",
 )
+# Each worker and Nanny would search the whole path for these again, on a shared file system.
+_OFTEN_MISSING = ("crick", "gilknocker")
 
 
 class StartsThreads(Exception):
@@ -64,6 +68,9 @@ def import_all(orders: Orders) -> None:
         for name in _WORKER_IMPORTS:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
+        for name in _OFTEN_MISSING:
+            if importlib.util.find_spec(name) is None:
+                sys.modules[name] = None  # type: ignore[assignment]
         threads = _threads()
         for name in (*orders["optional_imports"], *orders["imports"]):
             try:
