@@ -92,6 +92,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         self._pool: Pool | None = None
         self._kinds: dict[str, Kind] = {}
         self._wishes: dict[str, int | Adapt | None] = {}
+        self._for_all: Adapt | None = None  # it also covers kinds that are added later
         self._adapt_options: dict[str | None, dict[str, Any]] = {}
         self._tasks = Tasks()
         self._opening: asyncio.Task[None] | None = None
@@ -122,8 +123,8 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         self._require_open()
         added = self._settings.kind(name, kind)
         self._add(added)
-        if isinstance(shared := self._wishes.get(""), Adapt):
-            self._wish((added.name,), shared)
+        if self._for_all:
+            self._wish((added.name,), self._for_all)
 
     def scale(
         self,
@@ -179,7 +180,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         self._adapt_options[kind] = options
         least, most = wish.minimum.takes(first), wish.maximum.buys(first)
         if Adaptive is DaskAdaptive and kind is None:
-            self._wishes[""] = wish  # for kinds that are added later
+            self._for_all = wish
             self._wish(tuple(self._kinds), wish)
         else:
             self._wish((first.name,), wish)
@@ -284,8 +285,8 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         self._assembly.inbox.post(events.Wished(kinds, wish))
 
     def _stop_adapting(self, wish: Adapt) -> None:
-        if self._wishes.get("") is wish:
-            del self._wishes[""]
+        if self._for_all is wish:
+            self._for_all = None
         self._wish(tuple(name for name, its in self._wishes.items() if its is wish), None)
 
     def _require_open(self) -> None:

@@ -25,7 +25,7 @@ bootstrap_debian() {
     work=$(mktemp -d)
     # All these suites use sid's script; naming it lets an old debootstrap make a new suite.
     debootstrap --variant=minbase "$suite" "$work/root" \
-        "${DEBIAN_MIRROR:-http://deb.debian.org/debian}" sid >"$work/log" 2>&1 ||
+        "${DEBIAN_MIRROR:-}" sid >"$work/log" 2>&1 ||
         die "debootstrap failed: $(tail -5 "$work/log")"
     tar -C "$work/root" --exclude='./var/cache/apt/archives/*.deb' -c . |
         docker import - "$(base_image "$suite")" >/dev/null

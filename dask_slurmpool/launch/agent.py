@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,7 +50,7 @@ class _Unfit(Exception):
 
 
 class _StartAgain(Exception):
-    pass
+    """The agent has found an import that it must leave to its workers."""
 
 
 class Agent:
@@ -91,10 +92,8 @@ class Agent:
         for launcher in list(self._means.launchers):
             try:
                 while True:
-                    try:
+                    with contextlib.suppress(_StartAgain):
                         return await self._run_through(launcher, objections)
-                    except _StartAgain:
-                        continue
             except _Unfit as error:
                 objections.append(str(error))
                 cause = error.__cause__
@@ -110,12 +109,12 @@ class Agent:
         except ShellError as error:
             raise _Unfit(error) from error
         held = means.leases.grant(self._on_lease_dropped)
-        said: list[str] = []
+        said: deque[str] = deque(maxlen=20)
 
         def log(line: str) -> None:
             if line.strip() == script.PROLOGUE_FAILED:
-                means.post(Notice(f"{line}{''.join(said[-3:])}".strip()))
-            said[:] = [*said[-19:], line]
+                means.post(Notice(f"{line}{''.join(list(said)[-3:])}".strip()))
+            said.append(line)
             means.logs.add(self.name, line)
 
         errors = asyncio.create_task(copy_lines(process.stderr, log))
@@ -141,11 +140,12 @@ class Agent:
             if self._ready:
                 return None
             held.close()
-            await asyncio.wait([errors], timeout=_LAST_WORDS_SECONDS)
-            waiting = asyncio.ensure_future(process.wait())
-            await asyncio.wait([waiting], timeout=_LAST_WORDS_SECONDS)
-            status = waiting.result() if waiting.done() else waiting.cancel() and None
-            return self._explain(status or None, "".join(said).strip())
+            status = None
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_WORDS_SECONDS):
+                    await errors
+                    status = await process.wait()
+            return self._explain(status, "".join(said).strip())
         finally:
             self._ready = None
             held.close()
