@@ -34,6 +34,8 @@ test-packaging:
 bench:
 	$(SLURM) up
 	$(SLURM) run python -m benchmarks $(ROWS)
+	$(SLURM) run python -m benchmarks.simulated
+	$(SLURM) run python -m benchmarks.footprint
 
 clean:
 	$(SLURM) down

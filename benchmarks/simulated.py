@@ -59,7 +59,9 @@ def measure(nodes, trace_memory):
     sim = Simulation(KINDS, nodes + nodes // 10, (64, 256 * GIB, 0), loop=asyncio.new_event_loop())
     prefix, names = TaskPrefix("task"), list(KINDS)
     tasks = {
-        key: SimpleNamespace(prefix=prefix, resource_restrictions={names[key % 5]: 1})
+        key: SimpleNamespace(
+            prefix=prefix, worker_restrictions=None, resource_restrictions={names[key % 5]: 1}
+        )
         for key in range(100 * nodes)
     }
     if trace_memory:
