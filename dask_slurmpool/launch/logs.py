@@ -54,7 +54,7 @@ class Logs:
             await self._writing
 
     async def _write_all(self) -> None:
-        while self._unwritten:
+        while self._unwritten and self._directory:
             batch, self._unwritten, self._backlog = self._unwritten, {}, 0
             try:
                 await asyncio.to_thread(self._write, batch)

@@ -95,17 +95,19 @@ def test_workers_are_in_their_own_job_when_ssh_lands_in_a_newer_one(make):
         return Path("/proc/self/cgroup").read_text()
 
     options = "--parsable", "--nodelist=node01", "--output=/dev/null", "--wrap=sleep 300"
-    older = sh("sbatch", "--mem=2000", *options)
-    # Which job is the newer is judged in whole seconds.
-    eventually(lambda: sh("squeue", "--noheader", "--format=%M", f"--jobs={older}") >= "0:02")
-    newer = sh("sbatch", *options)
+    jobs = {sh("sbatch", "--mem=2000", *options) for _ in range(2)}
     try:
         eventually(lambda: [job.state for job in queue()] == ["RUNNING"] * 2, what=queue)
+        for job in jobs:  # once a step has run, the job is ready to adopt logins
+            sh("srun", f"--jobid={job}", "--overlap", "true")
+        # Which counts as newer goes by a cgroup folder's time, so it is asked, not assumed.
+        newer = sh("ssh", "node01", "echo $SLURM_JOB_ID")
+        (older,) = jobs - {newer}
         cluster, client = start(make, job_id=older)
         assert told(cluster, f"landed in job {newer}")
         assert f"job_{older}/" in client.submit(job_of_cgroup).result()
     finally:
-        sh("scancel", older, newer)
+        sh("scancel", *jobs)
 
 
 @pytest.mark.parametrize("launcher", ["ssh", "srun"])
