@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from distributed.comm import get_address_host
 
-from ..errors import JobRefusedError, SettingsError
+from ..errors import JobRefusedError
 from ..launch.launchers import Launcher
 from ..launch.reach import reach
 from ..launch.script import login_shell
@@ -59,10 +59,7 @@ class _Leases(LeaseServer):
             self.routes = (
                 [get_address_host(contact)] if contact else routes.candidates(routes.primary())
             )
-        try:
-            await self.open(host, settings.lease_port)
-        except OSError as error:
-            raise SettingsError(f"lease_port={settings.lease_port}: {error}") from None
+        await self.open(host, settings.lease_port)
 
     def free_port(self) -> None:
         """Keep the leases that are taken. Behind a firewall, a cluster needs this very port."""

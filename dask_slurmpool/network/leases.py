@@ -13,6 +13,7 @@ import shlex
 import sys
 from collections.abc import Callable
 
+from ..errors import SettingsError
 from ..node import lease as program
 from ..planning.tunables import NODE_SILENCE, TIDY_END
 from ..shell.forks import keep_from_children
@@ -85,7 +86,10 @@ class LeaseServer:
         self._connections: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
 
     async def open(self, host: str, port: int) -> None:
-        self._server = await asyncio.start_server(self._accept, host, port, backlog=4096)
+        try:
+            self._server = await asyncio.start_server(self._accept, host, port, backlog=4096)
+        except OSError as error:
+            raise SettingsError(f"lease_port={port}: {error}") from None
         self.port = self._server.sockets[0].getsockname()[1]
         keep_from_children(self._server.sockets[0], owner=self._server)
 

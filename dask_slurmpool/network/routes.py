@@ -1,18 +1,10 @@
 """The driver's addresses."""
 
-import socket
 import warnings
 
-import psutil
 from distributed.utils import get_ip
 
-
-def interfaces() -> dict[str, list[str]]:
-    """Every interface of this host, with its IPv4 addresses."""
-    return {
-        name: [entry.address for entry in entries if entry.family == socket.AF_INET]
-        for name, entries in psutil.net_if_addrs().items()
-    }
+from ..node.network import interfaces
 
 
 def primary() -> str:

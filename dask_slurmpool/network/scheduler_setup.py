@@ -6,6 +6,7 @@ from typing import Any
 from distributed.security import Security
 
 from ..errors import SettingsError
+from ..node import network
 from ..node.keys import hardened
 from ..settings.cluster import Settings
 from . import keys, routes
@@ -43,7 +44,7 @@ def prepare(settings: Settings) -> tuple[dict[str, Any], Security]:
 
 
 def _place(options: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    interfaces = routes.interfaces()
+    interfaces = network.interfaces()
     if (own := options.get("interface")) and not interfaces.get(own):
         usable = ", ".join(name for name, addresses in interfaces.items() if addresses)
         raise SettingsError(

@@ -11,7 +11,6 @@ from distributed import Scheduler
 from distributed.comm import get_address_host_port, parse_address
 from distributed.security import Security
 
-from ..errors import SettingsError
 from ..launch import script
 from ..launch.agent import Means
 from ..launch.agents import Agents
@@ -113,10 +112,7 @@ class Assembly:
             routes.candidates(host) if anywhere and not scheduler.contact_address else [host]
         )
         self.means.scheduler = (parse_address(contact)[0], port)
-        try:
-            await self._leases.open(bound or "0.0.0.0", self._settings.lease_port)
-        except OSError as error:
-            raise SettingsError(f"lease_port={self._settings.lease_port}: {error}") from None
+        await self._leases.open(bound or "0.0.0.0", self._settings.lease_port)
 
     async def _close(self) -> None:
         """Stop deciding, end the agents, end the jobs, cancel what is left, and drop the leases."""
