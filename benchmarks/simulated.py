@@ -21,7 +21,7 @@ from types import SimpleNamespace
 from distributed.scheduler import TaskPrefix
 
 from dask_slurmpool.planning.adapting import UNLIMITED, Adapt, Demand
-from dask_slurmpool.scheduling.demand import RunnableTasks
+from dask_slurmpool.scheduling.demand import RunnableTasks, kind_for
 from dask_slurmpool.scheduling.workload import Observation
 from tests.simulation import GIB, Simulation
 
@@ -72,7 +72,7 @@ def measure(nodes, trace_memory):
         runnable.transition(key, "waiting", "no-worker")
 
     async def observe(kinds, adaptive):
-        owners = ((b.kind_among(list(kinds.values())), b) for b in runnable.buckets())
+        owners = ((kind_for(b.needs, list(kinds.values())), b) for b in runnable.buckets())
         return Observation({k.name: Demand([b.batch_for(k)]) for k, b in owners}, busy=True)
 
     def scale(each):

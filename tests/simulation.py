@@ -22,7 +22,7 @@ from dask_slurmpool.pool.loop import Inbox, Pool
 from dask_slurmpool.pool.surveys import Surveys
 from dask_slurmpool.scheduling.workload import Observation
 from dask_slurmpool.settings.cluster import Settings
-from dask_slurmpool.slurm.site import Grant, JobStatus, Unavailable, Unconfirmed
+from dask_slurmpool.slurm.site import Grant, JobStatus, Site, Unavailable, Unconfirmed
 
 GIB = 2**30
 
@@ -85,7 +85,7 @@ class Job:
     ends_at: float = math.inf
 
 
-class Slurm:
+class Slurm(Site):
     """One node a job. `jobs` are those that are pending or running."""
 
     def __init__(self, leases, nodes, size, walltime):
@@ -171,10 +171,14 @@ class Agents:
         self.post = post
         self.workers = defaultdict(set)
         self.broken = set()  # nodes
-        self.launches = []
+        self.launches, self.warmed = [], []
 
     async def prepare(self, kind):
         pass
+
+    def warm(self, held, node, kind):
+        self.warmed.append((node.name, kind.name))
+        self.workers[node.key] |= set()
 
     def start(self, held, node, kind, workers):
         names = tuple(worker.name for worker in workers)

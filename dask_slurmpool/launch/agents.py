@@ -35,14 +35,18 @@ class Agents:
         if reply.status not in (0, apptainer.MISSING):  # with no Apptainer here, a node pulls it
             raise LaunchError(f"The image {image} could not be pulled:\n{reply.stderr[-2000:]}")
 
-    def start(self, held: Held, node: Node, kind: Kind, workers: Sequence[Worker]) -> None:
+    def warm(self, held: Held, node: Node, kind: Kind) -> Agent:
+        """The kind's agent on that node, which is launched if there is none."""
         here = self._agents.setdefault(node.key, {})
         if kind.software not in here:
             agent = Agent(self._means, held.job_id, node, kind.software)
             agent.end_at(held.ends_at)
             task = self._tasks.start(self._run(agent, node.key, kind.software))
             here[kind.software] = agent, task
-        here[kind.software][0].start([orders.booking(kind, worker) for worker in workers])
+        return here[kind.software][0]
+
+    def start(self, held: Held, node: Node, kind: Kind, workers: Sequence[Worker]) -> None:
+        self.warm(held, node, kind).start([orders.booking(kind, worker) for worker in workers])
 
     def stop(self, node: NodeKey, name: str) -> None:
         for agent, _ in self._agents.get(node, {}).values():

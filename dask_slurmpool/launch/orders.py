@@ -21,7 +21,8 @@ from .script import start_up_variables
 
 # Each imports only those before it.
 _MODULES = (
-    "boot protocol entropy warm keys hardware network forking worker process reporting keeper agent"
+    "boot protocol entropy warm rehearsal keys hardware network forking worker process reporting "
+    "keeper agent"
 )
 # Workers' defaults that differ from Dask's.
 _DEFAULTS = {

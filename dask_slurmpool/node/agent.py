@@ -15,10 +15,18 @@ from distributed.compatibility import asyncio_run
 from distributed.config import get_loop_factory
 from distributed.diskutils import WorkDir, WorkSpace
 
-from . import forking, hardware, keys, network, warm, worker
+from . import forking, hardware, keys, network, rehearsal, warm, worker
 from .keeper import Keeper, Shared
 from .protocol import Orders
 from .reporting import Reporter, report_now
+
+# For the Nannies' half alone. Each would measure this same process, and nobody reads the figures.
+_UNMEASURED = {
+    "distributed.admin.system-monitor.disk": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.diagnostics.nvml": False,
+    "distributed.worker.profile.enabled": False,
+}
 
 
 def main(orders: Orders) -> None:
@@ -51,8 +59,10 @@ def main(orders: Orders) -> None:
         os.close(from_driver)
         worker.main(*arguments)
 
+    rehearsal.rehearse(security)
     warm.freeze()
     forker = forking.Forker(entry, rubbish)
+    dask.config.set(_UNMEASURED)
     shared = Shared(
         orders,
         forker,

@@ -1,6 +1,6 @@
 """Turn a bare interpreter into the agent, from two lines of JSON on standard input.
 
-The first holds variables. Some are read only as a process starts, so it starts again with them.
+The first holds variables. Some are read only as a process starts, so new ones make it start again.
 The second holds the agent's source and its orders.
 This runs on any Python from 3.6, so that it can say that a version is the wrong one.
 """
@@ -14,7 +14,7 @@ PACKAGE = "dask_slurmpool_node"
 UNUSABLE = 78
 
 
-def restart() -> None:
+def take_variables() -> None:
     # Unbuffered, to leave the second line for the next process.
     first = json.loads(os.fdopen(0, "rb", buffering=0, closefd=False).readline())
     here = "{}.{}".format(*sys.version_info)
@@ -26,7 +26,8 @@ def restart() -> None:
         )
         sys.exit(UNUSABLE)
     environment = {**first["defaults"], **os.environ, **first["env"]}
-    os.execve(sys.executable, [*sys.orig_argv, "agent"], environment)
+    if environment != os.environ:
+        os.execve(sys.executable, [*sys.orig_argv, "agent"], environment)
 
 
 def load() -> None:
@@ -44,4 +45,6 @@ def load() -> None:
 
 
 if __name__ == "__main__":
-    load() if sys.argv[-1] == "agent" else restart()
+    if sys.argv[-1] != "agent":
+        take_variables()
+    load()

@@ -10,6 +10,7 @@ import random
 import sys
 import weakref
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 _python: weakref.WeakSet[random.Random] = weakref.WeakSet()
@@ -38,7 +39,8 @@ def noting_generators() -> Iterator[None]:
         random.Random.seed, random._urandom = original, os.urandom  # type: ignore[method-assign, attr-defined]
     if module := sys.modules.get("numpy.random"):
         classes = set(module.BitGenerator.__subclasses__())
-        for generator in (found for found in gc.get_objects() if type(found) in classes):
+        objects = gc.get_objects()  # hundreds of thousands, so no Python runs for each
+        for generator in compress(objects, map(classes.__contains__, map(type, objects))):
             entropy = getattr(generator._seed_seq, "entropy", None)
             if isinstance(entropy, int) and entropy in drawn:
                 _numpy.append(generator)

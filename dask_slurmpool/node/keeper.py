@@ -72,8 +72,7 @@ class Keeper:
 
     async def _run_nanny(self) -> None:
         nanny: Nanny = _Nanny(self, **self._options())
-        # Each Nanny would measure this same process and loop, and nobody reads the figures.
-        for name in ("tick", "ticks", "monitor"):
+        for name in ("tick", "ticks", "monitor"):  # nobody reads a Nanny's figures
             nanny.periodic_callbacks.pop(name, None)
 
         async def live() -> None:

@@ -22,6 +22,7 @@ class Want:
     offer: Offer | None = None  # none while nodes cannot be asked for
     max_nodes: float = math.inf
     linger: float = 0  # how long a node that it could use is kept empty
+    upcoming: int = 0  # workers for tasks that still wait for other tasks
     renew: bool = True
     at_once: bool = False  # workers go without finishing their tasks
     avoid: frozenset[str] = frozenset()  # nodes where it cannot start
@@ -59,6 +60,14 @@ class Start:
 
 
 @dataclass(frozen=True)
+class Warm:
+    """Start the kind's agent, with no workers yet."""
+
+    node: NodeKey
+    kind: Kind
+
+
+@dataclass(frozen=True)
 class Drain:
     workers: tuple[str, ...]
     at_once: bool = False
@@ -89,4 +98,4 @@ class Stuck:
     max_nodes: float
 
 
-Action = Ask | Start | Drain | MarkIdle | Release | Expire | Stuck
+Action = Ask | Start | Warm | Drain | MarkIdle | Release | Expire | Stuck

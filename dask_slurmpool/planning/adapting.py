@@ -62,6 +62,7 @@ class Demand:
     batches: Sequence[Batch] = ()
     bytes_held: int = 0
     holds_data: bool = False
+    waiting: int = 0  # tasks that cannot run until others have
 
     @property
     def tasks(self) -> int:
@@ -118,7 +119,9 @@ def adapt(
         budget = budget.less(kind, keep - most[name])
         useful = math.ceil(_threads_worth_nodes(demand[name], wish) / kind.threads)
         worth = min(most[name], max(least[name], min(useful, max(1, 2 * settled[name]))))
-        wants.append(Want(kind, min(least[name], most[name]), worth, most[name], keep, ceiling))
+        upcoming = int(min(math.ceil(demand[name].waiting / kind.threads), wish.maximum.buys(kind)))
+        floor = min(least[name], most[name])
+        wants.append(Want(kind, floor, worth, most[name], keep, ceiling, upcoming=upcoming))
     return wants
 
 

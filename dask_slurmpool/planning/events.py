@@ -56,6 +56,13 @@ class Granted:
 
 
 @dataclass(frozen=True)
+class Foreseen:
+    """The nodes take logins already. They enter the ledger only once the job has its lease."""
+
+    grant: Granted
+
+
+@dataclass(frozen=True)
 class Retimed:
     allocation: int
     ends_at: float
@@ -123,6 +130,7 @@ Event = (
     | Queued
     | Refused
     | Granted
+    | Foreseen
     | Retimed
     | Ended
     | NodeLost

@@ -49,6 +49,7 @@ class Node:
     portion: float = 1  # of the node's cores, that the allocation has
     allocation: int = 0
     workers: Mapping[str, Worker] = field(default_factory=dict)
+    warmed: frozenset[str] = frozenset()  # kinds whose agents were started ahead of their workers
 
     @property
     def whole(self) -> bool:
@@ -219,6 +220,9 @@ class Ledger:
             self._homes[name] = key
         self._rewrite(node, {**node.workers, **{worker.name: worker for worker in workers}})
         return workers
+
+    def mark_warmed(self, key: NodeKey, kind: str) -> None:
+        self.nodes[key] = replace(self.nodes[key], warmed=self.nodes[key].warmed | {kind})
 
     def find(self, name: str) -> tuple[Node, Worker] | None:
         key = self._homes.get(name)

@@ -8,6 +8,7 @@ from .growing import Growth, Room
 from .ledger import Holdings
 from .shrinking import shrink
 from .walltime import Margins
+from .warming import warm
 
 
 def plan(
@@ -42,6 +43,7 @@ def plan(
         return  # the next round counts what is left
     for want in wanted:
         yield from shrink(holdings, want, ending, closing, load)
+    yield from warm(holdings, wanted, ending)
     in_use = growth.needed | {node.allocation for node in holdings.nodes if node.workers}
     yield from _release(holdings, [] if growth.stuck else wanted, in_use, closing, now)
 

@@ -77,12 +77,12 @@ def _temper(want: Want, standing: Standing, holdings: Holdings, cap: float, now:
         resting=setbacks.resting(now),
     )
     if standing.lapsed:
-        return replace(want, least=0, worth=0, most=0, renew=False)
+        return replace(want, least=0, worth=0, most=0, upcoming=0, renew=False)
     if setbacks.failure:
         # Workers that do run are left to, and are replaced where they are.
         works = holdings.census[want.kind.name, "running"] > 0
         most, keep = (want.most, want.keep) if works else (0, 0)
-        return replace(want, least=0, worth=0, most=most, keep=keep, linger=0)
+        return replace(want, least=0, worth=0, most=most, keep=keep, upcoming=0, linger=0)
     return want
 
 

@@ -8,7 +8,7 @@ from ..errors import JobRefusedError, SlurmPoolError
 from ..launch.agents import Agents
 from ..planning import events, offers, tunables
 from ..planning.adapting import HighWater
-from ..planning.ledger import Held, Ledger, NodeKey, Pending
+from ..planning.ledger import Held, Ledger, Node, NodeKey, Pending
 from ..planning.setbacks import Fault, Setbacks
 from ..planning.sizes import count
 from ..planning.wishes import Standing
@@ -34,6 +34,7 @@ class Books:
         self.standings: dict[str, Standing] = {}
         self.queue_wait = 0.0  # of the last job granted
         self.used_at = 0.0
+        self._foreseen: dict[int, list[Node]] = {}  # of pending allocations, with agents on them
         self._edges, self._journal, self._exclusive = edges, journal, exclusive
 
     def enter(self, event: events.Event, now: float) -> None:
@@ -57,6 +58,8 @@ class Books:
                 self._refuse(allocation, error, now)
             case events.Granted(allocation) if allocation in ledger.allocations:
                 self._grant(event, now)
+            case events.Foreseen(grant) if grant.allocation in ledger.allocations:
+                self._foresee(grant)
             case events.Retimed(allocation, ends_at) if allocation in ledger.allocations:
                 ledger.amend(allocation, ends_at=ends_at)
                 self._edges.agents.retime(ledger.nodes_of(allocation), ends_at)
@@ -87,6 +90,8 @@ class Books:
     def release(self, allocation: int, at_walltime: bool = False) -> None:
         for node in self.ledger.nodes_of(allocation):
             self._drop_node(node.key, at_walltime)
+        for node in self._foreseen.pop(allocation, ()):
+            self._edges.agents.leave(node.key)
         del self.ledger.allocations[allocation]
         self._edges.clerk.release(allocation)
 
@@ -120,14 +125,30 @@ class Books:
         self._fail(standing, error)
         self.release(allocation)
 
+    def _as_held(self, grant: events.Granted) -> tuple[Held, list[Node]]:
+        number, request = grant.allocation, self.ledger.allocations[grant.allocation].request
+        nodes = [
+            replace(node, capacity=offers.usable(node.capacity), allocation=number)
+            for node in grant.nodes
+        ]
+        names = tuple(node.name for node in nodes)
+        return Held(number, request, grant.job_id, names, grant.walltime, grant.ends_at), nodes
+
+    def _foresee(self, grant: events.Granted) -> None:
+        """Agents import while the lease is on its way. One that fails now is simply tried again."""
+        held, nodes = self._as_held(grant)
+        assert held.request
+        self._foreseen[held.id] = nodes
+        for node in nodes:
+            self._edges.agents.warm(held, node, held.request.kind)
+
     def _grant(self, event: events.Granted, now: float) -> None:
         pending = self.ledger.allocations[event.allocation]
         assert isinstance(pending, Pending)
-        nodes = [replace(node, capacity=offers.usable(node.capacity)) for node in event.nodes]
-        names = tuple(node.name for node in nodes)
-        held = Held(pending.id, pending.request, event.job_id, names, event.walltime, event.ends_at)
+        held, nodes = self._as_held(event)
         self.ledger.enter(held, nodes)
-        self._journal.note(f"Job {held.job_id} holds {', '.join(names)}.")
+        self._foreseen.pop(held.id, None)
+        self._journal.note(f"Job {held.job_id} holds {', '.join(held.nodes)}.")
         if pending.request is None:
             return
         self.queue_wait, kind = now - pending.asked_at, pending.request.kind

@@ -17,11 +17,11 @@ from ..errors import JobRefusedError, LaunchError
 from ..network.leases import NO_PYTHON, Lease, LeaseServer
 from ..node.lease import NO_ROUTE
 from ..planning import tunables
-from ..planning.events import Ended, Granted, NodeLost, Post, Queued, Refused, Retimed
+from ..planning.events import Ended, Foreseen, Granted, NodeLost, Post, Queued, Refused, Retimed
 from ..planning.ledger import NodeKey, Request
 from ..planning.setbacks import Fault, backoff
 from ..slurm import states
-from ..slurm.site import JobStatus, Site, Unavailable, Unconfirmed
+from ..slurm.site import JobStatus, Progress, Site, Unavailable, Unconfirmed
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +37,15 @@ class _Job:
     id: str | None = None
     status: JobStatus | None = None
     running_since: float | None = None
-    nodes: set[str] = field(default_factory=set)  # once it has been described
+    heeded: Progress = "unknown"
+    grant: Granted | None = None
+    nodes: set[str] = field(default_factory=set)  # once the loop has been told of its grant
     ends_at: float = math.inf
     trouble: str = ""  # why it could not be described
 
     @property
-    def describable(self) -> bool:
-        started = self.lease.taken.is_set() if self.lease else self.running_since is not None
-        return started and self.id is not None and not self.nodes
+    def started(self) -> bool:
+        return self.lease.taken.is_set() if self.lease else self.running_since is not None
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Clerk:
         self._start_timeout = start_timeout
         self._jobs: dict[int, _Job] = {}
         self._unsent: dict[int, _Job] = {}
-        self._waiting: dict[int, _Job] = {}  # submitted, and not yet described
+        self._waiting: dict[int, _Job] = {}  # submitted, and not yet in the loop's hands
         self._unconfirmed: _Job | None = None
         self._to_cancel: dict[str, Lease | None] = {}
         self._borrowed: str | None = None
@@ -133,12 +134,14 @@ class Clerk:
         agenda: list[tuple[float, Callable[[], Awaitable[None]]]] = []
         if self._to_cancel:
             agenda.append((self._other_calls.due, self._cancel))
-        if started := next((job for job in self._waiting.values() if job.describable), None):
-            agenda.append((self._other_calls.due, partial(self._describe, started)))
+        if started := next((job for job in self._waiting.values() if job.started), None):
+            agenda.append((self._other_calls.due, partial(self._hand_over, started)))
         if self._jobs or self._expect_strays:
             agenda.append((self._queries.due, self._query))
         if self._unsent and not self._expect_strays and len(self._waiting) < tunables.MOST_QUEUED:
             agenda.append((self._submissions.due, self._submit_next))
+        if moved := next(filter(self._has_moved, self._waiting.values()), None):
+            agenda.append((self._other_calls.due, partial(self._look_ahead, moved)))
         return agenda
 
     async def _submit_next(self) -> None:
@@ -184,11 +187,30 @@ class Clerk:
         for lease in filter(None, jobs.values()):
             lease.close()  # if Slurm did not hear us, the job now ends itself
 
-    async def _describe(self, job: _Job) -> None:
+    def _has_moved(self, job: _Job) -> bool:
+        return job.id is not None and self._site.progress(job.id) != job.heeded
+
+    async def _look_ahead(self, job: _Job) -> None:
+        """Put the wait for a job's lease to use."""
         assert job.id
-        asked_at = self._now()
+        job.heeded = self._site.progress(job.id)
+        with contextlib.suppress(Unavailable):  # its nodes may still be booting
+            grant = await self._describe(job)
+            if job.heeded == "ready":
+                self._post(Foreseen(grant))
+
+    async def _describe(self, job: _Job) -> Granted:
+        assert job.id
+        if job.grant is None:
+            asked_at, grant = self._now(), await self._site.describe(job.id)
+            ends_at = asked_at + grant.time_left
+            job.grant = Granted(job.allocation, job.id, grant.nodes, grant.walltime, ends_at)
+        return job.grant
+
+    async def _hand_over(self, job: _Job) -> None:
+        assert job.id
         try:
-            grant = await self._site.describe(job.id)
+            grant = await self._describe(job)
         except Unavailable as error:
             job.trouble = _one_line(error)
             self._post(Queued(job.allocation, job.id, job.trouble))
@@ -197,12 +219,13 @@ class Clerk:
         self._other_calls.hasten(0)
         self._stillborn = 0
         if self._waiting.pop(job.allocation, None):
-            job.nodes, job.ends_at = {n.name for n in grant.nodes}, asked_at + grant.time_left
-            self._post(Granted(job.allocation, job.id, grant.nodes, grant.walltime, job.ends_at))
+            job.nodes, job.ends_at = {node.name for node in grant.nodes}, grant.ends_at
+            self._post(grant)
         if not self._waiting and not self._unsent:
             # All is known, and from here on leases tell of most changes.
-            self._queries.attempts, self._queried_at = 30, asked_at
+            self._queries.attempts, self._queried_at = 30, self._now()
             self._queries.put_off(self._now())
+        await self._site.protect_lease(job.id)
 
     async def _query(self) -> None:
         asked_at = self._queried_at = self._now()
@@ -261,7 +284,7 @@ class Clerk:
 
     def _give_up(self, job: _Job, status: JobStatus) -> None:
         """The job has been running, and paid for, for `start_timeout`, to no use."""
-        if job.describable:
+        if job.started:
             error = LaunchError(f"What job {job.id} was granted cannot be read: {job.trouble}")
             self._forget(job, Ended(job.allocation, job.trouble, Fault(error)))
         else:

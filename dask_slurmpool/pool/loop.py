@@ -103,7 +103,7 @@ class Pool:
         standings = books.standings
         seen = await self._edges.work.observe(
             {name: standing.kind for name, standing in standings.items()},
-            [name for name, standing in standings.items() if isinstance(standing.wish, Adapt)],
+            any(isinstance(standing.wish, Adapt) for standing in standings.values()),
         )
         if seen.busy:
             self._edges.clerk.keep_fresh()
@@ -160,6 +160,9 @@ class Pool:
             case actions.Start(key, kind, number):
                 workers = ledger.book(key, kind, number, now)
                 edges.agents.start(ledger.held(key.allocation), ledger.nodes[key], kind, workers)
+            case actions.Warm(key, kind):
+                ledger.mark_warmed(key, kind.name)
+                edges.agents.warm(ledger.held(key.allocation), ledger.nodes[key], kind)
             case actions.Drain(names, at_once):
                 ledger.move(names, "stopping" if at_once else "draining", now)
                 for node, worker in filter(None, map(ledger.find, names)):

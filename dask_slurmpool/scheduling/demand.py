@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,15 +40,20 @@ class Bucket:
         silence = time.monotonic() - self.finished_at
         return max(self.seconds / self.finished, silence if silence > _SILENCE_SECONDS else 0)
 
-    def kind_among(self, kinds: Sequence[Kind]) -> Kind | None:
-        """Tasks that need nothing fall to the first kind."""
-        return next((kind for kind in kinds if supplies(kind.resources, self.needs)), None)
-
     def batch_for(self, kind: Kind) -> Batch:
         # A task that takes all of a resource takes all of the worker's threads with it.
         at_once = min([kind.threads, *(kind.resources[r] // n for r, n in self.needs if n > 0)])
         tasks = math.ceil(len(self.keys) * kind.threads / at_once)
         return Batch(tasks, self.duration)
+
+
+def kind_for(needs: Needs, kinds: Sequence[Kind]) -> Kind | None:
+    """Tasks that need nothing fall to the first kind."""
+    return next((kind for kind in kinds if supplies(kind.resources, needs)), None)
+
+
+def _needs(task: TaskState) -> Needs:
+    return tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
 
 
 def supplies(resources: Mapping[str, float], needs: Needs) -> bool:
@@ -61,6 +67,8 @@ class RunnableTasks(SchedulerPlugin):
         self._scheduler, self._on_new_work = scheduler, on_new_work
         self._buckets: dict[tuple[Needs, TaskPrefix], Bucket] = {}
         self._homes: dict[Key, Bucket] = {}
+        self._blocked: dict[Key, Needs] = {}
+        self._waiting: Counter[Needs] = Counter()
         self.pinned: set[TaskState] = set()  # waiting for particular workers
         self.longest_task = 0.0
         self.ever_runnable = 0
@@ -73,8 +81,22 @@ class RunnableTasks(SchedulerPlugin):
             else:
                 del self._buckets[name]
 
+    def waiting_by_kind(self, kinds: Sequence[Kind]) -> Counter[str]:
+        """Tasks that wait for other tasks."""
+        self._waiting = +self._waiting
+        found: Counter[str] = Counter()
+        for needs, number in self._waiting.items():
+            if kind := kind_for(needs, kinds):
+                found[kind.name] += number
+        return found
+
     def transition(self, key: Key, start: str, finish: str, *args: Any, **details: Any) -> None:
         # This runs several times for every task.
+        if (needs := self._blocked.pop(key, None)) is not None:
+            self._waiting[needs] -= 1
+        if finish == "waiting":
+            needs = self._blocked[key] = _needs(self._scheduler.tasks[key])
+            self._waiting[needs] += 1
         if finish not in _RUNNABLE:
             if bucket := self._homes.pop(key, None):
                 bucket.keys.discard(key)
@@ -86,7 +108,7 @@ class RunnableTasks(SchedulerPlugin):
         if task.worker_restrictions and finish == "no-worker":
             self.pinned.add(task)
         if key not in self._homes:
-            needs = tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
+            needs = _needs(task)
             if (bucket := self._buckets.get((needs, task.prefix))) is None:
                 bucket = self._buckets[needs, task.prefix] = Bucket(needs, task.prefix)
                 self._on_new_work()
@@ -106,4 +128,6 @@ class RunnableTasks(SchedulerPlugin):
     def restart(self, scheduler: Scheduler) -> None:
         self._buckets.clear()
         self._homes.clear()
+        self._blocked.clear()
+        self._waiting.clear()
         self.pinned.clear()

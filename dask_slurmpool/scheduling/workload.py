@@ -19,7 +19,7 @@ from ..planning.events import Drained, Joined, Left, Notice, Post
 from ..planning.kinds import Kind, kind_name
 from ..tasks import Breath, Tasks
 from . import blame, patience, restarts, routing, shuffles
-from .demand import RunnableTasks, supplies
+from .demand import RunnableTasks, kind_for, supplies
 from .departures import REMEMBERED, Departures
 from .draining import STIMULUS, Drain, is_irreplaceable
 from .sharing import Asked, share_backlog
@@ -73,7 +73,8 @@ class Workload(SchedulerPlugin):
 
     # What the pool asks.
 
-    async def observe(self, kinds: Mapping[str, Kind], adaptive: Collection[str]) -> Observation:
+    async def observe(self, kinds: Mapping[str, Kind], adaptive: bool) -> Observation:
+        """Only an `adaptive` pool needs to know how much data each kind holds."""
         for name in kinds.keys() - self._kinds.keys():
             routing.protect(kinds[name].resources)
         self._kinds = dict(kinds)
@@ -84,14 +85,16 @@ class Workload(SchedulerPlugin):
         batches: dict[str, list[Batch]] = {name: [] for name in kinds}
         unserved = {}
         for bucket in self._runnable.buckets():
-            if kind := bucket.kind_among(list(kinds.values())):
+            if kind := kind_for(bucket.needs, list(kinds.values())):
                 batches[kind.name].append(bucket.batch_for(kind))
             elif not self._offered(bucket.needs):
                 unserved[bucket.needs] = dict(bucket.needs)
         demand, breath = {}, Breath()
+        waiting = self._runnable.waiting_by_kind(list(kinds.values()))
         for name in kinds:
             holders = [w for w in self._by_kind[name] if w.has_what] if adaptive else []
-            demand[name] = Demand(batches[name], sum(w.nbytes for w in holders), bool(holders))
+            held = sum(worker.nbytes for worker in holders)
+            demand[name] = Demand(batches[name], held, bool(holders), waiting[name])
             await breath()
         seen, self._seen = self._seen, self._runnable.ever_runnable
         busy = seen != self._seen or any(batches.values())
@@ -136,7 +139,7 @@ class Workload(SchedulerPlugin):
         """
         scheduler, kinds = self._scheduler, list(self._kinds.values())
         for bucket in list(self._runnable.buckets()):
-            owner = bucket.kind_among(kinds)
+            owner = kind_for(bucket.needs, kinds)
             if (owner and owner.name) != kind or (spare_general and not bucket.needs):
                 continue
             if not self._offered(bucket.needs):

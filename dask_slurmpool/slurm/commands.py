@@ -19,10 +19,10 @@ from ..shell.base import ShellError
 from . import lent, options, parsers, states
 from .client import SlurmClient
 from .salloc import Salloc, lease_step
-from .site import Grant, JobStatus, Unavailable, Unconfirmed
+from .site import Grant, JobStatus, Progress, Site, Unavailable, Unconfirmed
 
 
-class CommandSite:
+class CommandSite(Site):
     def __init__(self, slurm: SlurmClient, settings: Settings, leases: LeaseServer) -> None:
         self._slurm, self._settings, self._leases = slurm, settings, leases
         self._user = str(os.getuid())
@@ -97,9 +97,14 @@ class CommandSite:
             if job_name == name or job_id == str(own)
         }
 
-    async def describe(self, job_id: str) -> Grant:
+    def progress(self, job_id: str) -> Progress:
+        return self._sallocs[job_id].progress if job_id in self._sallocs else "unknown"
+
+    async def protect_lease(self, job_id: str) -> None:
         if salloc := self._sallocs.get(job_id):
             await asyncio.to_thread(salloc.shield_lease)
+
+    async def describe(self, job_id: str) -> Grant:
         shown = await self._slurm.ask("scontrol", "--details", "show", "job", job_id)
         job = parsers.record(shown, job_id)
         nodes = ""

@@ -17,12 +17,12 @@ from ..planning.offers import NodeClass
 from ..planning.sizes import Size
 from ..shell.base import Process, ShellError
 from ..shell.local import LocalShell
-from .site import Grant, JobStatus, Unavailable
+from .site import Grant, JobStatus, Site, Unavailable
 
 NODE = "localhost"
 
 
-class LocalSite:
+class LocalSite(Site):
     def __init__(self) -> None:
         self._capacity = Size(CPU_COUNT, MEMORY_LIMIT, _count_gpus())
         self._jobs: dict[str, Process] = {}

@@ -16,7 +16,7 @@ from ..settings import rest_options, values
 from ..settings.cluster import Settings
 from . import lent, options, rest_parsers, states
 from .rest_client import BadToken, Rejected, RestClient
-from .site import Grant, JobStatus, Unavailable, Unconfirmed
+from .site import Grant, JobStatus, Site, Unavailable, Unconfirmed
 
 # The API lists everybody's jobs or nodes, or one. Up to this many are asked for one by one.
 _FEW = 16
@@ -29,7 +29,7 @@ _NO_REASON = "Unspecified error"
 _UNKNOWN_JOB = "Invalid job id"
 
 
-class RestSite:
+class RestSite(Site):
     def __init__(self, client: RestClient, settings: Settings) -> None:
         self._client, self._settings = client, settings
         self._live: set[str] = set()  # the pool's jobs that have not been seen to end

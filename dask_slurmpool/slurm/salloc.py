@@ -16,9 +16,11 @@ from ..settings.cluster import Settings
 from ..shell.base import Process, copy_lines
 from ..shell.local import LocalProcess
 from . import states
-from .site import Unavailable
+from .site import Progress, Unavailable
 
 _JOB_ID = re.compile(r"(?:Pending|Granted) job allocation (\d+)")
+# salloc says the second only if it had to wait for the nodes.
+_STEPS: dict[str, Progress] = {"Granted job allocation": "granted", "are ready for job": "ready"}
 
 
 def lease_step(lease: str, nodes: int, settings: Settings) -> list[str]:
@@ -34,12 +36,13 @@ def lease_step(lease: str, nodes: int, settings: Settings) -> list[str]:
 
 
 class Salloc:
-    def __init__(self, process: Process, on_exit: Callable[[], None]) -> None:
-        self._process = process
+    def __init__(self, process: Process, on_change: Callable[[], None]) -> None:
+        self.progress: Progress = "unknown"
+        self._process, self._on_change = process, on_change
         self._said: deque[str] = deque(maxlen=30)
         self._job_id: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._exited_at = math.inf
-        self._listening = asyncio.create_task(self._listen(on_exit))
+        self._listening = asyncio.create_task(self._listen())
 
     @property
     def words(self) -> str:
@@ -90,16 +93,20 @@ class Salloc:
                 return [salloc, *salloc.children(recursive=True)]
         return []
 
-    async def _listen(self, on_exit: Callable[[], None]) -> None:
+    async def _listen(self) -> None:
         streams = self._process.stdout, self._process.stderr
         await asyncio.gather(*(copy_lines(stream, self._hear) for stream in streams))
         await self._process.end(grace=1)
         if not self._job_id.done():
             self._job_id.set_result(None)
         self._exited_at = time.monotonic()
-        on_exit()
+        self._on_change()
 
     def _hear(self, line: str) -> None:
         self._said.append(line)
         if not self._job_id.done() and (match := _JOB_ID.search(line)):
             self._job_id.set_result(match[1])
+        for words, progress in _STEPS.items():
+            if words in line:
+                self.progress = progress
+                self._on_change()

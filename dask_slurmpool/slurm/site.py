@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from ..planning.kinds import Kind
 from ..planning.ledger import Node, Request
 from ..planning.offers import NodeClass
+
+# How far a job is known to have come: it has nodes; their prologs have run.
+Progress = Literal["unknown", "granted", "ready"]
 
 
 class Unavailable(Exception):
@@ -53,7 +56,15 @@ class Site(Protocol):
     async def query(self) -> Mapping[str, JobStatus]:
         """The pool's jobs and the user's `job_id`, as far as Slurm remembers them."""
 
+    def progress(self, job_id: str) -> Progress:
+        """What the site has heard of a job whose lease has not come yet."""
+        return "unknown"
+
     async def describe(self, job_id: str) -> Grant: ...
+
+    async def protect_lease(self, job_id: str) -> None:
+        """The job's lease has come. Make sure that it outlives the driver's host."""
+        return
 
     def stillborn(self, job_id: str) -> str:
         """The job got nodes, and ended without its lease. Returns what it printed, if known."""
