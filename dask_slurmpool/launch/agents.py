@@ -8,6 +8,7 @@ from ..planning.events import Gone
 from ..planning.kinds import Kind, Software
 from ..planning.ledger import Held, Node, NodeKey, Worker
 from ..planning.setbacks import Fault
+from ..planning.tunables import AGENTS_END
 from ..settings.kinds import is_remote
 from ..shell.base import Shell, ShellError, run
 from ..tasks import Tasks
@@ -21,6 +22,7 @@ class Agents:
         self._means, self._login = means, login
         self._agents: dict[NodeKey, dict[Software, tuple[Agent, asyncio.Task[None]]]] = {}
         self._tasks = Tasks()
+        self._leaving: set[asyncio.Task[None]] = set()
 
     async def prepare(self, kind: Kind) -> None:
         """Pull the kind's image, before any node is paid for."""
@@ -74,7 +76,17 @@ class Agents:
             self._retire_logs(agent)
             task.cancel()
             tasks.append(task)
-        self._tasks.start(self._disconnect(node, tasks))
+        self._leaving.add(leaving := self._tasks.start(self._disconnect(node, tasks)))
+        leaving.add_done_callback(self._leaving.discard)
+
+    def leave_all(self) -> None:
+        for node in list(self._agents):
+            self.leave(node)
+
+    async def have_left(self) -> None:
+        """Wait a moment for the agents that have been told to end."""
+        if self._leaving:
+            await asyncio.wait(self._leaving, timeout=AGENTS_END)
 
     async def flush(self) -> None:
         """Complete the files in `log_directory`, before the jobs are cancelled."""
@@ -83,8 +95,7 @@ class Agents:
             await asyncio.gather(*(agent.flush() for agent in agents))
 
     async def close(self) -> None:
-        for node in list(self._agents):
-            self.leave(node)
+        """Call it after `leave_all`."""
         await self._tasks.wait()
         await self._means.logs.close()
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -84,6 +85,7 @@ async def _serve(shared: Shared, from_driver: int, rubbish: list[str]) -> None:
         daemon=True,
     ).start()
     loop.add_reader(shared.forker.socket, forking.clean_up, rubbish)  # readable once it is dead
+    loop.add_signal_handler(signal.SIGTERM, forking.clean_up, rubbish)
     keepers: dict[str, Keeper] = {}
 
     async def keep(name: str) -> None:

@@ -20,6 +20,7 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_DYING_SECONDS = 1
 _libc = ctypes.CDLL(None)
 
 Entry = Callable[[Connection, int, int], None]
@@ -50,11 +51,14 @@ class Forker:
 def clean_up(rubbish: Sequence[str]) -> NoReturn:
     """Kill every descendant, remove their folders, and exit."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    for process in psutil.Process().children(recursive=True):
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
         with contextlib.suppress(psutil.Error):
             process.kill()
     for folder in rubbish:
         shutil.rmtree(folder, ignore_errors=True)
+    # Slurm sleeps for a second if a step's task ends before the rest of its processes.
+    psutil.wait_procs(descendants, _DYING_SECONDS)
     os._exit(0)
 
 

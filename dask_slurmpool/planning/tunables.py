@@ -37,6 +37,8 @@ SSH_CONNECT_TIMEOUT = 15.0
 NODE_SILENCE = 30.0
 # What may end by itself before a job is cancelled gets this long to.
 TIDY_END = 0.3
+# Agents get this long. Slurm takes two seconds more over a job that has processes left.
+AGENTS_END = 1.0
 # `close` waits this long for Slurm and the nodes; the leases do what is left.
 CLOSE_TIMEOUT = 8.0
 

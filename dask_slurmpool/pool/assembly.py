@@ -21,7 +21,7 @@ from ..network import keys, routes
 from ..network.leases import LeaseServer
 from ..planning.kinds import Kind
 from ..planning.ledger import Node, Request
-from ..planning.tunables import CLOSE_TIMEOUT, TIDY_END
+from ..planning.tunables import CLOSE_TIMEOUT
 from ..scheduling.workload import Workload
 from ..settings.arguments import DASK_WORKER
 from ..settings.cluster import Settings
@@ -56,7 +56,8 @@ class Assembly:
         """`on_end` is called if the pool has to close unasked."""
         settings, post = self._settings, self.inbox.post
         await self._listen(scheduler)
-        clerk = Clerk(self._site, self._leases, post, settings.start_timeout)
+        agents = Agents(self.means, self._login)
+        clerk = Clerk(self._site, self._leases, post, settings.start_timeout, agents.have_left)
         await self._site.open(clerk.query_soon)
 
         async def end() -> None:
@@ -65,7 +66,6 @@ class Assembly:
 
         has_witness = settings.worker_command == DASK_WORKER
         self.work = Workload(scheduler, post, self.inbox.wake, end, has_witness)
-        agents = Agents(self.means, self._login)
         self._edges = Edges(clerk, Surveys(self._site, agents.prepare, post), agents, self.work)
         pool = Pool(settings, self.inbox, self._edges)
         for work in (pool.run(), clerk.run()):
@@ -121,8 +121,9 @@ class Assembly:
         if edges := self._edges:
             await edges.work.stop()
             await edges.agents.flush()
-            endings += [edges.surveys.stop(), leaving := asyncio.create_task(edges.agents.close())]
-            await asyncio.wait([leaving], timeout=TIDY_END)
+            edges.agents.leave_all()
+            await edges.agents.have_left()
+            endings += [edges.surveys.stop(), edges.agents.close()]
             await edges.clerk.give_back_all()
         try:
             async with asyncio.timeout(CLOSE_TIMEOUT):

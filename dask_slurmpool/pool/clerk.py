@@ -66,9 +66,17 @@ class _Pace:
 
 
 class Clerk:
-    def __init__(self, site: Site, leases: LeaseServer, post: Post, start_timeout: float) -> None:
+    def __init__(
+        self,
+        site: Site,
+        leases: LeaseServer,
+        post: Post,
+        start_timeout: float,
+        vacated: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0),
+    ) -> None:
+        """`vacated` returns once nothing is left to run on the nodes that are being released."""
         self._site, self._leases, self._post = site, leases, post
-        self._start_timeout = start_timeout
+        self._start_timeout, self._vacated = start_timeout, vacated
         self._jobs: dict[int, _Job] = {}
         self._unsent: dict[int, _Job] = {}
         self._waiting: dict[int, _Job] = {}  # submitted, and not yet in the loop's hands
@@ -174,6 +182,7 @@ class Clerk:
 
     async def _cancel(self) -> None:
         jobs = dict(self._to_cancel)
+        await self._vacated()
         await asyncio.gather(*(lease.give_back() for lease in jobs.values() if lease))
         try:
             await self._site.cancel(list(jobs))
