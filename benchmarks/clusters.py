@@ -58,7 +58,7 @@ def best(
     return usual(
         cores,
         processes,
-        queue="whole",
+        queue=settings.pop("queue", "whole"),
         job_script_prologue=[f"export DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD={method}"],
         worker_extra_args=[
             *["--no-dashboard"] * (not dashboards),

@@ -109,6 +109,10 @@ def records() -> list[Record]:
     ]
 
 
+def node_seconds() -> int:
+    return sum(record.node_seconds for record in records())
+
+
 @contextlib.contextmanager
 def queue_wait(seconds: int) -> Iterator[str]:
     """A directive that makes each job wait this long.

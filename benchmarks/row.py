@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 Values = Iterator[tuple[str, float]]
+Run = Callable[[], Values]
 
 POOL = "pool"
 BEST = "jobqueue at its best"
@@ -17,7 +18,7 @@ USUAL = "jobqueue, a worker per job"
 
 @dataclass(frozen=True)
 class Contender:
-    run: Callable[[], Values]
+    run: Run
     slow: bool = False  # takes a minute or so, and `--slow-repeats` applies
 
 

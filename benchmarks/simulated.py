@@ -26,7 +26,7 @@ from dask_slurmpool.scheduling.workload import Observation
 from tests.simulation import GIB, Simulation
 
 SIZES = (100, 1000)
-REPEATS = 3
+REPEATS = 5
 KINDS = {f"kind{n}": {"cores": 1, "memory": f"{n}GiB"} for n in range(1, 6)}
 
 
@@ -64,6 +64,7 @@ def measure(nodes, trace_memory):
         )
         for key in range(100 * nodes)
     }
+    gc.freeze()  # so that collections take as long as the pool's objects make them, not Dask's
     if trace_memory:
         tracemalloc.start()
     began = time.process_time()

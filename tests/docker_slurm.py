@@ -13,7 +13,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +148,12 @@ def apptainer_missing(*nodes: str) -> Iterator[None]:
                 _changed(node, f"mv {wrapper} {hidden}", undo=f"mv {hidden} {wrapper}")
             )
         yield
+
+
+def login_script(node: str, line: str) -> AbstractContextManager[None]:
+    """Login shells on ``node`` run this line."""
+    file = "/etc/profile.d/staged.sh"
+    return _changed(node, f"echo {shlex.quote(line)} >{file}", undo=f"rm {file}")
 
 
 @contextmanager

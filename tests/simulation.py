@@ -97,6 +97,8 @@ class Slurm(Site):
         self.submissions = []  # what the next ones do: an exception, or "unconfirmed"
         self.secretive = False  # whether it refuses to describe jobs
         self.state = None  # a word to report for every job
+        self.lease_takes = 0.05
+        self.tells_progress = False
         self._ids = itertools.count(1)
 
     async def _call(self, name):
@@ -125,7 +127,7 @@ class Slurm(Site):
             if node := next((name for name in self.free if name not in job.exclude), None):
                 del self.free[node], self.queue[job.id]
                 job.node, job.ends_at = node, now() + self.walltime
-                asyncio.get_running_loop().call_later(0.05, self._take_lease, job)
+                asyncio.get_running_loop().call_later(self.lease_takes, self._take_lease, job)
 
     def _take_lease(self, job):
         if (lease := self.leases.open.get(job.token)) is None:
@@ -151,6 +153,10 @@ class Slurm(Site):
             for job in self.jobs.values()
         }
 
+    def progress(self, job_id):
+        has_node = job_id in self.jobs and self.jobs[job_id].node
+        return "ready" if has_node and self.tells_progress else "unknown"
+
     async def describe(self, job_id):
         await self._call("describe")
         if (job := self.jobs.get(job_id)) is None or self.secretive:
@@ -172,6 +178,7 @@ class Agents:
         self.workers = defaultdict(set)
         self.broken = set()  # nodes
         self.launches, self.warmed = [], []
+        self.leaving_takes = 0
 
     async def prepare(self, kind):
         pass
@@ -206,6 +213,9 @@ class Agents:
 
     def leave(self, key):
         self.workers.pop(key, None)
+
+    async def have_left(self):
+        await asyncio.sleep(self.leaving_takes)
 
 
 class Work:
@@ -248,7 +258,7 @@ class Simulation:
         self.post = inbox.post
         self.slurm = Slurm(leases, nodes, Size(*size).plus(Size(memory=OWN_MEMORY)), walltime)
         self.agents, self.work = Agents(self.post), Work(self.post)
-        clerk = Clerk(self.slurm, leases, self.post, settings.start_timeout)
+        clerk = Clerk(self.slurm, leases, self.post, settings.start_timeout, self.agents.have_left)
         surveys = Surveys(self.slurm, self.agents.prepare, self.post)
         self.pool = Pool(settings, inbox, Edges(clerk, surveys, self.agents, self.work))
         for kind in settings.first_kinds():

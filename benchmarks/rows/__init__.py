@@ -1,12 +1,14 @@
 """Every row, by the name that the command line takes."""
 
-from . import adapting, running, starting, width
+from . import adapting, pipelines, running, starting, width
 
 ROWS = {
     "start": starting.START,
     "sif": starting.SIF,
+    "close": starting.CLOSE,
     "one": starting.ONE,
-    "pipeline": adapting.PIPELINE,
+    "pipeline": pipelines.PIPELINE,
+    "stream": pipelines.STREAM,
     "bursts": adapting.BURSTS,
     "empty": adapting.EMPTY,
     "idle": running.IDLE,

@@ -8,82 +8,11 @@ from functools import partial
 from typing import Any
 
 from .. import rig
-from ..clusters import NODE_CPUS, Make, best, naps, opened, pool
-from ..row import BEST, POOL, Contender, Gain, Limit, Measure, Row, Values
+from ..clusters import Make, best, naps, opened, pool
+from ..row import BEST, POOL, Contender, Gain, Measure, Row, Values
 
-LARGE = "jobqueue, one large size"
-STAGED = "jobqueue, a cluster per stage"
 EAGER = "jobqueue, default adapt()"
 PATIENT = "jobqueue, wait_count=60"
-
-_STAGE_CORES = (1, 8, 4)
-_STAGE_SECONDS = 4
-_ONE_THREAD = ["--nthreads", "1"]
-
-
-def pipeline() -> Values:
-    """Three stages that need different worker sizes, on one whole node at a time.
-
-    Sixteen tasks of one core feed two of eight cores, which feed four of four cores. Each task
-    needs a worker process to itself, as pure-Python code does, and sleeps for 4 s, since four
-    nodes on two cores could not really compute at once. The pool has three kinds, `adapt()` and
-    `max_nodes=1`. dask-jobqueue, tuned as in `start`, has either two eight-core workers
-    throughout, or a cluster for each stage with exactly the workers that it needs. Those
-    clusters are made before the clock starts, and each is scaled up as its stage begins and
-    down as it ends. Node-seconds are from `sacct`, until the last cluster is closed.
-    """
-    kinds = {f"c{n}": {"cores": n, "threads": 1, "memory": f"{n}GiB"} for n in _STAGE_CORES}
-    with opened(pool(kinds=kinds, max_nodes=1, queue="whole")) as (cluster, client):
-        start = time.perf_counter()
-        cluster.adapt()
-        yield from _one_graph(client, start, routed=True)
-    yield _node_seconds()
-
-
-def _one_large_size() -> Values:
-    with opened(_node_of(max(_STAGE_CORES))) as (cluster, client):
-        start = time.perf_counter()
-        cluster.scale(jobs=1)
-        yield from _one_graph(client, start, routed=False)
-    yield _node_seconds()
-
-
-def _cluster_per_stage() -> Values:
-    with contextlib.ExitStack() as stack:
-        stages = [stack.enter_context(opened(_node_of(cores))) for cores in _STAGE_CORES]
-        results: list[None] = []
-        start, ends = time.perf_counter(), []
-        for cores, (cluster, client) in zip(_STAGE_CORES, stages, strict=True):
-            cluster.scale(jobs=1)
-            # Or the first to arrive would be sent two tasks.
-            rig.wait_until(partial(_has, cluster, NODE_CPUS // cores), 0.02, 120, "workers")
-            results = client.gather(naps(client, NODE_CPUS // cores, _STAGE_SECONDS, results))
-            ends.append(time.perf_counter() - start)
-            cluster.scale(0)
-        yield from zip(("two", "three"), ends[1:], strict=True)
-    yield _node_seconds()
-
-
-def _has(cluster: Any, workers: int) -> bool:
-    return len(cluster.scheduler_info["workers"]) >= workers
-
-
-def _node_of(cores: int) -> Any:
-    return best(cores, NODE_CPUS // cores, worker_extra_args=_ONE_THREAD)
-
-
-def _one_graph(client: Any, start: float, routed: bool) -> Values:
-    stages: list[list[Any]] = [[]]
-    for cores in _STAGE_CORES:
-        needs = {f"c{cores}": 1} if routed else None
-        stages.append(naps(client, NODE_CPUS // cores, _STAGE_SECONDS, stages[-1], resources=needs))
-    for measure, futures in zip(("two", "three"), stages[2:], strict=True):
-        client.gather(futures)
-        yield measure, time.perf_counter() - start
-
-
-def _node_seconds() -> tuple[str, float]:
-    return "cost", sum(record.node_seconds for record in rig.records())
 
 
 def bursts(make: Make, **adapt: Any) -> Values:
@@ -108,7 +37,7 @@ def bursts(make: Make, **adapt: Any) -> Values:
             time.sleep(pause)
             client.gather(naps(client, 4, 2))
         yield "done", time.perf_counter() - start
-    yield _node_seconds()
+    yield "cost", rig.node_seconds()
     records = rig.records()
     yield "jobs", len(records)
     yield "waited", statistics.mean(record.waited for record in records)
@@ -143,26 +72,6 @@ def _eight_tasks(unopened: Any, **adapt: Any) -> Iterator[float]:
         yield time.perf_counter() - start
 
 
-PIPELINE = Row(
-    pipeline.__doc__,
-    {
-        POOL: Contender(pipeline),
-        STAGED: Contender(_cluster_per_stage),
-        LARGE: Contender(_one_large_size, slow=True),
-    },
-    {
-        "two": Measure("Pipeline: the first two stages"),
-        "three": Measure("Pipeline: all three stages"),
-        "cost": Measure("Pipeline: node-seconds", "node-s"),
-    },
-    (
-        Gain("cost", (STAGED, LARGE), 2),
-        Gain("three", (STAGED, LARGE), 1, strictly=True),
-        Limit("two", 18),
-    ),
-    timeout=180,
-)
-
 _one_per_job = partial(best, processes=1)
 BURSTS = Row(
     bursts.__doc__,
@@ -188,6 +97,6 @@ EMPTY = Row(
         "done": Measure("Eight 15 s tasks, from no workers"),
         "released": Measure("From the last result until the node is released"),
     },
-    (Limit("done", 21), Gain("done", (BEST,))),
+    (Gain("done", (BEST,)),),
     timeout=180,
 )

@@ -9,36 +9,42 @@ from ..row import BEST, FORKSERVER, POOL, USUAL, Contender, Gain, Measure, Row, 
 
 
 def start(make: Make) -> Values:
-    """32 one-core workers, their memory, 32 more, and `close()`.
+    """32 one-core workers, and their memory.
 
     The clock runs from `scale(32)` until each worker has run a task that imports pandas. Memory
-    is then the PSS of all the user's processes on the nodes, divided by 32. The same cluster
-    grows to 64 and is closed; that clock stops when Slurm's queue is empty. RPCs are those that
-    `sdiag` puts down to the user, from the constructor to the empty queue. At its best,
-    dask-jobqueue has 16 workers in each job, a forkserver and no worker dashboards. It is
-    also run with its dashboards left on. It uses plain TCP, and the pool TLS.
+    is then the PSS of all the user's processes on the nodes, divided by 32. dask-jobqueue uses
+    plain TCP, and the pool TLS.
     """
-    before = rig.rpcs()
     with opened(make()) as (cluster, client):
         yield "start", grow(cluster, client, 32)
         yield "memory", rig.pss() / 32 / 2**20
-        yield "double", grow(cluster, client, 64)
+
+
+def sif(make: Make) -> Values:
+    """32 one-core workers in a SIF.
+
+    As `start`. dask-jobqueue gets `python="apptainer exec IMAGE python"`. The image has no bokeh,
+    so no worker has a dashboard.
+    """
+    return start(partial(make, image=rig.IMAGE))
+
+
+def close(make: Make) -> Values:
+    """64 one-core workers, their Slurm RPCs, and `close()`.
+
+    The first clock is that of `start`. The second stops when Slurm's queue is empty. RPCs are
+    those that `sdiag` puts down to the user, from the constructor to the empty queue. With a
+    worker per job, dask-jobqueue is tuned here as in `one`, which does not change its RPCs.
+    """
+    before = rig.rpcs()
+    with opened(make()) as (cluster, client):
+        yield "start", grow(cluster, client, 64)
         client.close()
         closing = time.perf_counter()
         cluster.close()
         rig.wait_for_empty_queue()
         yield "close", time.perf_counter() - closing
     yield "rpcs", rig.rpcs() - before
-
-
-def sif(make: Make) -> Values:
-    """32 one-core workers in a SIF.
-
-    As `start`, as far as the memory. dask-jobqueue gets `python="apptainer exec IMAGE python"`.
-    """
-    with opened(make(image=rig.IMAGE)) as (cluster, client):
-        yield "start", grow(cluster, client, 32)
-        yield "memory", rig.pss() / 32 / 2**20
 
 
 def one(make: Make) -> Values:
@@ -66,22 +72,12 @@ START = Row(
     {
         "start": Measure("scale(32) until each has run a pandas task"),
         "memory": Measure("Memory (PSS) per worker", "MiB"),
-        "double": Measure("From 32 to 64 workers"),
-        "close": Measure("close() of 64 workers until the queue is empty"),
-        "rpcs": Measure("Slurm RPCs for 64 workers", "RPCs"),
     },
     (
-        Gain("start", (BEST,), 6),
-        Gain("start", (BEST,), 4),
-        Gain("start", (FORKSERVER,)),
+        *(Gain("start", (peer,), 6) for peer in (BEST, FORKSERVER)),
         Gain("start", (USUAL,)),
-        Share("memory", (BEST,), 0.5),
-        Share("memory", (BEST,), 0.65),
-        Share("memory", (FORKSERVER,), 0.5),
-        Gain("close", (BEST,), 1),
-        Gain("rpcs", (USUAL,), 1, strictly=True),
+        *(Share("memory", (peer,), 0.5) for peer in (BEST, FORKSERVER)),
     ),
-    timeout=600,
 )
 
 SIF = Row(
@@ -89,15 +85,28 @@ SIF = Row(
     {
         POOL: Contender(partial(sif, pool)),
         BEST: Contender(partial(sif, best)),
-        FORKSERVER: Contender(partial(sif, partial(best, dashboards=True))),
         USUAL: Contender(partial(sif, usual), slow=True),
     },
     {
         "start": Measure("scale(32) in a SIF"),
         "memory": Measure("Memory (PSS) per worker in a SIF", "MiB"),
     },
-    (Gain("start", (BEST,), 4), Gain("start", (FORKSERVER,)), Gain("start", (USUAL,))),
-    timeout=450,
+    (Gain("start", (BEST,), 4), Gain("start", (USUAL,))),
+)
+
+CLOSE = Row(
+    close.__doc__,
+    {
+        POOL: Contender(partial(close, pool)),
+        BEST: Contender(partial(close, best)),
+        USUAL: Contender(partial(close, partial(best, processes=1, queue="shared")), slow=True),
+    },
+    {
+        "start": Measure("scale(64) until each has run a pandas task"),
+        "close": Measure("close() of 64 workers until the queue is empty"),
+        "rpcs": Measure("Slurm RPCs for 64 workers", "RPCs"),
+    },
+    (Gain("close", (BEST, USUAL), 1), Gain("rpcs", (USUAL,), 1, strictly=True)),
 )
 
 ONE = Row(
@@ -108,6 +117,6 @@ ONE = Row(
         USUAL: Contender(partial(one, usual)),
     },
     {"first": Measure("One worker from nothing"), "next": Measure("One more worker")},
-    (Gain("first", (BEST, USUAL), 1), *(Gain("next", (BEST, USUAL), times) for times in (30, 15))),
+    (Gain("first", (BEST, USUAL), 1), Gain("next", (BEST, USUAL), 30)),
     timeout=90,
 )

@@ -104,7 +104,7 @@ class Agent:
         means, settings, software = self._means, self._means.settings, self._software
         try:
             process = await launcher.start(
-                self._job_id, self._node, script.login_shell(settings), software.uses_gpus
+                self._job_id, self._node, script.agent_shell(settings, software), software.uses_gpus
             )
         except ShellError as error:
             raise _Unfit(error) from error

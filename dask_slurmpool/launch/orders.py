@@ -17,7 +17,7 @@ from ..planning.ledger import Node, Worker
 from ..settings.arguments import DASK_WORKER
 from ..settings.cluster import Settings
 from .driver import Driver
-from .script import start_up_variables
+from .script import is_drivers_python, start_up_variables
 
 # Each imports only those before it.
 _MODULES = (
@@ -53,12 +53,11 @@ def greeting(
     if settings.worker_command != DASK_WORKER:
         command = [*shlex.split(settings.worker_command), *settings.worker_args.words]
     options = {"death_timeout": settings.death_timeout or None, "interface": settings.interface}
-    own_python = not software.image and software.python in ((), (sys.executable,))
     orders = Orders(
         distributed=distributed.__version__,
         config=dask.config.merge(_DEFAULTS, driver.config),
         inherited={k: v for k, v in driver.environment.items() if k.startswith("DASK_")},
-        path=list(driver.path) if own_python else [],
+        path=list(driver.path) if is_drivers_python(software) else [],
         imports=[name for name in software.imports if name not in threaded],
         optional_imports=[] if command else [n for n in driver.imports if n not in threaded],
         late_imports=[name for name in software.imports if name in threaded],

@@ -1,4 +1,4 @@
-"""The shell script that takes a login shell on a node as far as the agent's interpreter."""
+"""The shell script that takes a shell on a node as far as the agent's interpreter."""
 
 import inspect
 import re
@@ -28,6 +28,20 @@ _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 def login_shell(settings: Settings) -> list[str]:
     """The command that reads a script from its input and runs it."""
     return [*settings.shebang, "-l", "-c", READ_SCRIPT]
+
+
+def agent_shell(settings: Settings, software: Software) -> list[str]:
+    """A login's scripts can take seconds. As under sbatch, the driver's variables often do."""
+    needs_login = (
+        settings.job_script_prologue
+        or not (settings.on_this_host and is_drivers_python(software))
+        or _VARIABLE.search(settings.local_directory or "")
+    )
+    return login_shell(settings) if needs_login else [*settings.shebang, "-c", READ_SCRIPT]
+
+
+def is_drivers_python(software: Software) -> bool:
+    return not software.image and software.python in ((), (sys.executable,))
 
 
 def start_up_variables(software: Software, driver: Driver) -> dict[str, str]:

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import dask.config
+from dask.utils import parse_timedelta
 from distributed.compatibility import asyncio_run
 from distributed.config import get_loop_factory
 from distributed.diskutils import WorkDir, WorkSpace
+from tornado.ioloop import PeriodicCallback
 
 from . import forking, hardware, keys, network, rehearsal, warm, worker
 from .keeper import Keeper, Shared
@@ -92,6 +94,12 @@ async def _serve(shared: Shared, from_driver: int, rubbish: list[str]) -> None:
         await keepers[name].run()
         del keepers[name]
 
+    def check_memory() -> None:  # on one timer: waking costs far more than a check does
+        for keeper in keepers.values():
+            loop.call_soon(keeper.check_memory)
+
+    seconds = parse_timedelta(dask.config.get("distributed.worker.memory.monitor-interval"))
+    PeriodicCallback(check_memory, 1000 * seconds).start()
     shared.report("ready")
     async with asyncio.TaskGroup() as group:
         while message := await messages.get():

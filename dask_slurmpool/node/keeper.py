@@ -51,6 +51,7 @@ class Keeper:
     def __init__(self, shared: Shared, booking: Booking, scheduler: str) -> None:
         self._shared, self._booking, self._scheduler = shared, booking, scheduler
         self.output = Output(booking["name"], shared.orders["output_limit"], shared.report)
+        self.check_memory: Callable[[], object] = lambda: None  # the agent calls it regularly
         self._over = asyncio.Event()
         self._crashes = 0
         self._error: str | None = None
@@ -74,6 +75,8 @@ class Keeper:
         nanny: Nanny = _Nanny(self, **self._options())
         for name in ("tick", "ticks", "monitor"):  # nobody reads a Nanny's figures
             nanny.periodic_callbacks.pop(name, None)
+        if monitor := nanny.periodic_callbacks.pop("memory_monitor", None):
+            self.check_memory = monitor.callback
 
         async def live() -> None:
             await nanny

@@ -15,20 +15,26 @@ from distributed.http.utils import get_handlers
 from distributed.security import Security
 
 _TALK_SECONDS = 1
+_PLAIN: tuple[object, ...] = ("", b"", 0, 0.0, False, None, [], (), {}, set())
+_ABSTRACT = (abc.Mapping, abc.MutableMapping, abc.Sequence, abc.Set, abc.Awaitable)
 
 
 def rehearse(security: Security) -> None:
     """Call it after the last import: a new abstract class empties the caches of all the others."""
     with contextlib.suppress(Exception):  # a worker that meets the same trouble will report it
-        RoutingApplication(get_handlers(None, dask.config.get("distributed.worker.http.routes")))
-        asyncio.run(_talk(security))
+        routes()
+        asyncio.run(talk(security))
     # An abstract class's first "no" for a type comes from visiting all of its subclasses.
-    plain = (str, bytes, int, float, bool, list, tuple, set, dict, type(None))
-    abstract = (abc.Mapping, abc.MutableMapping, abc.Sequence, abc.Set, abc.Awaitable)
-    list(itertools.starmap(issubclass, itertools.product(plain, abstract)))
+    for example, abstract in itertools.product(_PLAIN, _ABSTRACT):
+        isinstance(example, abstract)
 
 
-async def _talk(security: Security) -> None:
+def routes() -> RoutingApplication:
+    """Building them imports their modules and compiles their patterns."""
+    return RoutingApplication(get_handlers(None, dask.config.get("distributed.worker.http.routes")))
+
+
+async def talk(security: Security) -> None:
     """The first TLS connection loads the system's certificates and OpenSSL's algorithms."""
 
     async def echo(comm: Comm) -> None:

@@ -84,7 +84,7 @@ class Assembly:
         driver = replace(self.means.driver, environment={})
         node = Node("NODE", request.expected)
         on_node = script.agent_script(self._settings, kind.software, driver, "JOB", node, lease)
-        shell, gpus = script.login_shell(self._settings), kind.software.uses_gpus
+        shell, gpus = script.agent_shell(self._settings, kind.software), kind.software.uses_gpus
         launches = "\n# or else\n".join(
             shlex.join(launcher.argv("JOB", node, shell, gpus)) for launcher in self.means.launchers
         )

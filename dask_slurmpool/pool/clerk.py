@@ -72,7 +72,7 @@ class Clerk:
         leases: LeaseServer,
         post: Post,
         start_timeout: float,
-        vacated: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0),
+        vacated: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0),
     ) -> None:
         """`vacated` returns once nothing is left to run on the nodes that are being released."""
         self._site, self._leases, self._post = site, leases, post

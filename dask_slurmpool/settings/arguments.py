@@ -61,7 +61,7 @@ def _shell(value: Any) -> tuple[str, ...]:
     program, *flags = words or [""]
     if PurePath(program).name not in ("sh", "bash", "zsh"):
         raise ValueError("the prologue can run in bash or zsh only.")
-    flags = [flag for flag in flags if flag not in ("-l", "--login")]  # it always is a login shell
+    flags = ["-l" if flag == "--login" else flag for flag in flags]  # long ones must come first
     return ("bash" if PurePath(program).name == "sh" else program, *flags)
 
 

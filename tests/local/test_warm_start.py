@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import random
+import re
 import sys
 import time
 import uuid
@@ -189,7 +190,7 @@ def test_closing_leaves_no_process(make):
     task = client.submit(time.sleep, 99)
     cluster.wait_for_workers(1)
     family = psutil.Process().children(recursive=True)
-    ours = [p for p in family if "lease" in " ".join(p.cmdline()) or "agent" in p.cmdline()]
+    ours = [p for p in family if re.search("lease|agent", " ".join(p.cmdline()))]
     assert len(ours) >= 5
     cluster.close()
     assert not psutil.wait_procs(ours, 10)[1]

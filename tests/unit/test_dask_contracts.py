@@ -171,6 +171,13 @@ async def test_the_periodic_callbacks_that_are_changed_exist(dask_):
     assert worker in Worker._instances
 
 
+async def test_a_nanny_checks_memory_in_one_periodic_callback():
+    nanny = Nanny("tcp://127.0.0.1:1", memory_limit="1GiB")
+    check = nanny.periodic_callbacks["memory_monitor"].callback
+    await nanny.close()
+    assert (check.func, check.args) == (nanny.memory_manager.memory_monitor, (nanny,))
+
+
 async def test_a_restart_goes_through_one_method(dask_):
     scheduler, _, client = dask_
     assert scheduler.handlers["restart_workers"] == scheduler.restart_workers

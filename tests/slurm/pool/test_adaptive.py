@@ -1,8 +1,10 @@
 """Adaptive scaling, and shrinking that loses nothing."""
 
 import itertools
+import tempfile
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 from distributed import Adaptive, Event, get_worker, wait
@@ -205,3 +207,30 @@ def test_scale_zero_does_not_wait_for_a_running_task(make):
     eventually(lambda: not queue(), 5, queue)
     eventually(lambda: told(cluster, "Tasks are waiting for kind 'default'"))
     assert task.status == "pending"
+
+
+@pytest.mark.parametrize("mended", [False, True])
+def test_a_later_stage_imports_while_its_tasks_wait(make, mended):
+    """If that fails, it is no fault yet: the earlier stage may be making what it needs."""
+    with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
+        module, mark = Path(folder, "stage.py"), Path(folder, "imported")
+        note = f"open({str(mark)!r}, 'a').write('x')\n"
+        module.write_text(note + "raise ValueError" * mended)
+        late = WorkerKind(cores=2, memory="1GiB", imports=["stage"], env={"PYTHONPATH": folder})
+        cluster, client = make(kinds={"early": SMALL, "late": late}, max_nodes=1)
+        cluster.adapt()
+        first = client.submit(until_set, 0, "go", resources={"early": 1})
+        second = client.submit(lambda _: get_worker().name, first, resources={"late": 1})
+        eventually(mark.exists)
+        assert not cluster.ledger.kinds["late"].wanted
+        if mended:
+            eventually(lambda: any("ValueError" in log for log in cluster.get_logs().values()))
+            eventually(lambda: not _agents(cluster)[1:])
+            module.write_text(note)
+        Event("go", client=client).set()
+        assert second.result().startswith("late")
+        assert mark.read_text() == "x" * (1 + mended)
+
+
+def _agents(cluster):
+    return [agent for here in cluster._assembly._edges.agents._agents.values() for agent in here]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from ClusterShell.NodeSet import NodeSet
-from docker_slurm import NODES, apptainer_missing, as_root, processes_of_user
+from docker_slurm import NODES, apptainer_missing, as_root, login_script, processes_of_user
 from support import IMAGES, eventually, live_jobs, nodes, queue, told
 
 from dask_slurmpool import LaunchError, SettingsError
@@ -90,6 +90,22 @@ def test_the_prologue_runs_in_a_login_shell_before_the_container(make):
         ]
         _, client = make(n_workers=1, image=WORKER, job_script_prologue=prologue)
         assert client.submit(os.getenv, "FROM").result() == "prologue"
+
+
+@pytest.mark.parametrize(
+    ("settings", "logs_in"),
+    [
+        ({}, False),
+        ({"shebang": "#!/bin/bash --login"}, True),
+        ({"job_script_prologue": ["true"]}, True),
+        ({"local_directory": "$FROM_PROFILE/scratch"}, True),
+        ({"image": WORKER}, True),
+    ],
+)
+def test_a_nodes_login_scripts_run_only_where_they_are_needed(make, settings, logs_in):
+    with login_script(NODES[0], "export FROM_PROFILE=/tmp"):
+        _, client = make(n_workers=1, job_extra_directives=[f"-w {NODES[0]}"], **settings)
+        assert (client.submit(os.getenv, "FROM_PROFILE").result() == "/tmp") == logs_in
 
 
 def test_a_prologue_that_fails_is_reported_and_stops_the_launch_only_if_it_says_so(make):
