@@ -3,6 +3,7 @@
 It also outlives the other half for long enough to end every process that they started.
 """
 
+import asyncio
 import contextlib
 import ctypes
 import os
@@ -18,9 +19,12 @@ from typing import NoReturn
 
 import psutil
 
+from . import entropy
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _DYING_SECONDS = 1
+_SPARE_AFTER_SECONDS = 0.5  # so that it takes no time from the workers that are starting
 _libc = ctypes.CDLL(None)
 
 Entry = Callable[[Connection, int, int], None]
@@ -31,6 +35,7 @@ class Forker:
 
     def __init__(self, entry: Entry, rubbish: Sequence[str]) -> None:
         self.socket, theirs = socket.socketpair()
+        self._spare: socket.socket | None = None
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         if os.fork() == 0:
             self.socket.close()
@@ -42,10 +47,24 @@ class Forker:
 
     def fork(self, output: int, running: int) -> Connection:
         """The channel to a new process. It yields ("pid", n) first and ("exit", code) last."""
+        ours, self._spare = self._spare or self._ask(), None
+        with ours:
+            try:
+                socket.send_fds(ours, [b"f"], [output, running])
+            except BrokenPipeError:  # something killed the spare
+                return self.fork(output, running)
+            asyncio.get_running_loop().call_later(_SPARE_AFTER_SECONDS, self._keep_spare)
+            return Connection(ours.detach())
+
+    def _keep_spare(self) -> None:
+        """Forking is a quarter of a lone worker's start, so the next is forked ahead."""
+        self._spare = self._spare or self._ask()
+
+    def _ask(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(self.socket, [b"f"], [theirs.fileno(), output, running])
-        return Connection(ours.detach())
+            socket.send_fds(self.socket, [b"f"], [theirs.fileno()])
+        return ours
 
 
 def clean_up(rubbish: Sequence[str]) -> NoReturn:
@@ -77,23 +96,21 @@ def _serve(requests: socket.socket, entry: Entry) -> None:
             signals.recv(4096)
             _reap(channels)
         if requests in ready:
-            message, descriptors, _, _ = socket.recv_fds(requests, 1, 3)
+            message, descriptors, _, _ = socket.recv_fds(requests, 1, 1)
             if not message:
                 return
-            channel, output, running = Connection(descriptors[0]), *descriptors[1:]
+            channel = Connection(descriptors[0])
             if (pid := os.fork()) == 0:
                 signal.set_wakeup_fd(-1)
                 for inherited in (requests, signals, wakeup):
                     inherited.close()
                 for other in channels.values():
                     other.close()
-                _become(entry, channel, output, running)
-            os.close(output)
-            os.close(running)
+                _become(entry, channel)
             channels[pid] = channel
 
 
-def _become(entry: Entry, channel: Connection, output: int, running: int) -> NoReturn:
+def _become(entry: Entry, channel: Connection) -> NoReturn:
     code = 1
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -101,7 +118,11 @@ def _become(entry: Entry, channel: Connection, output: int, running: int) -> NoR
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         channel.send(("pid", os.getpid()))
-        entry(channel, output, running)
+        entropy.reseed()
+        with socket.socket(fileno=os.dup(channel.fileno())) as same:
+            descriptors = socket.recv_fds(same, 1, 2)[1]
+        if descriptors:  # none come to a spare whose agent has ended
+            entry(channel, *descriptors)
         code = 0
     except BaseException:
         traceback.print_exc()

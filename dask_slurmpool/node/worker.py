@@ -19,7 +19,7 @@ from distributed.protocol import pickle
 from distributed.worker_state_machine import UnpauseEvent
 from tornado.ioloop import PeriodicCallback
 
-from . import entropy, keys
+from . import keys
 
 _RUNNING_STATES = frozenset({"executing", "long-running", "cancelled", "resumed"})
 
@@ -120,7 +120,6 @@ def main(channel: Connection, output: int, running: int) -> None:
         os.execv(sys.executable, [sys.executable, *birth.make])
     sys.path[:] = birth.path
     distributed.protocol.core.pickle = _TolerantPickle  # type: ignore[assignment]
-    entropy.reseed()
     for name in birth.imports:
         importlib.import_module(name)
     asyncio_run(_run(birth.make, channel, running), loop_factory=get_loop_factory())

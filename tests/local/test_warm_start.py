@@ -185,6 +185,21 @@ def test_the_local_site_is_never_chosen_silently(monkeypatch):
         SlurmCluster(cores=1, memory="1GiB")
 
 
+@pytest.mark.parametrize("killed", [False, True])
+def test_the_next_worker_is_forked_ahead_and_forked_again_if_that_one_is_killed(make, killed):
+    cluster, client = make(site="local", n_workers=1)
+    first = psutil.Process(client.submit(os.getpid).result())
+    eventually(lambda: len(first.parent().children()) == 2)
+    (spare,) = set(first.parent().children()) - {first}
+    if killed:
+        spare.kill()
+        spare.wait(10)
+    cluster.scale(2)
+    cluster.wait_for_workers(2)
+    assert (spare.pid in client.run(os.getpid).values()) != killed
+    assert not told(cluster, "killed")
+
+
 def test_closing_leaves_no_process(make):
     cluster, client = make(site="local", n_workers=1)
     task = client.submit(time.sleep, 99)
