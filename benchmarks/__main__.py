@@ -44,11 +44,16 @@ def main(
         return
     file = out / "benchmarks.json"
     results: dict[str, Any] = json.loads(file.read_text()) if file.exists() else {}
-    if report_only and not results:
-        raise click.ClickException(f"{file} has no results. Run a row first.")
+    if report_only and (missing := set(rows) - set(results) if results else chosen):
+        raise click.ClickException(
+            f"{file} has no results for {', '.join(missing)}. Run them first."
+        )
     if not report_only and not rig.is_here():
         raise click.ClickException("This is not the Docker Slurm's login node. Use `make bench`.")
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise click.BadParameter(str(error), param_hint="--out") from None
     for name in () if report_only else chosen:
         results[name] = {"machine": rig.describe(), "runs": []}
         slow = repeats if slow_repeats is None else slow_repeats

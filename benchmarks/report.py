@@ -26,7 +26,7 @@ def markdown(results: Results) -> str:
     ]
     parts = [*machines, "Each figure is a median, with the least and the most of n repeats."]
     if verdicts:
-        parts.append(_table(("Row", "Measure", "Against", "Pool", "Target", "Outcome"), verdicts))
+        parts.append(_table(("Row", "Measure", "Against", "Result", "Target", "Outcome"), verdicts))
     for name, row in rows.items():
         parts += [f"### {name}", inspect.cleandoc(row.method or ""), _figures(row, results[name])]
         parts += [

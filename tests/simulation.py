@@ -177,7 +177,7 @@ class Agents:
         self.post = post
         self.workers = defaultdict(set)
         self.broken = set()  # nodes
-        self.launches, self.warmed = [], []
+        self.launches, self.warmed, self.cooled = [], [], []
         self.leaving_takes = 0
 
     async def prepare(self, kind):
@@ -186,6 +186,9 @@ class Agents:
     def warm(self, held, node, kind):
         self.warmed.append((node.name, kind.name))
         self.workers[node.key] |= set()
+
+    def cool(self, key, kind):
+        self.cooled.append((key.name, kind.name))
 
     def start(self, held, node, kind, workers):
         names = tuple(worker.name for worker in workers)

@@ -86,7 +86,11 @@ BURSTS = Row(
         "jobs": Measure("Jobs that started", "jobs"),
         "waited": Measure("A job's mean wait in the queue"),
     },
-    (Gain("done", (EAGER,), 2), Gain("done", (PATIENT,)), Gain("cost", (EAGER,))),
+    (
+        Gain("done", (EAGER,), 2),
+        Gain("done", (PATIENT,)),
+        *(Gain("cost", (peer,)) for peer in (EAGER, PATIENT)),
+    ),
     timeout=240,
 )
 

@@ -34,7 +34,9 @@ def pipeline() -> Values:
     `max_nodes=1`. dask-jobqueue, tuned as in `start`, has either two eight-core workers
     throughout, or a cluster for each stage with exactly the workers that it needs. Those
     clusters are made before the clock starts, and each is scaled up as its stage begins and
-    down as it ends. Node-seconds are from `sacct`, until the last cluster is closed.
+    down as it ends; scaling it earlier would trade node-seconds for time. The pool starts each
+    stage's agent during the one before. Node-seconds are from `sacct`, until the last cluster is
+    closed.
     """
     with opened(pool(kinds=_KINDS, max_nodes=1, queue="whole")) as (cluster, client):
         start = time.perf_counter()
@@ -97,7 +99,8 @@ def stream() -> Values:
     feeds one of four, and every task sleeps for 2 s. So all stages run at once, and together fill
     one node: this is the best case for packing, as `pipeline` is the worst. The pool has three
     kinds and a bare `adapt()`. dask-jobqueue has either the six eight-core workers that keep up,
-    or a cluster for each stage, from that stage's first batch to its last.
+    or a cluster for each stage, from that stage's first batch to its last. The partition gives out
+    whole nodes, so each of those is billed for one; where nodes are shared, they would not be.
     """
     with opened(pool(kinds=_KINDS, queue="whole")) as (cluster, client):
         cluster.adapt()

@@ -12,8 +12,9 @@ def start(make: Make) -> Values:
     """32 one-core workers, and their memory.
 
     The clock runs from `scale(32)` until each worker has run a task that imports pandas. Memory
-    is then the PSS of all the user's processes on the nodes, divided by 32. dask-jobqueue uses
-    plain TCP, and the pool TLS.
+    is then the PSS of all the user's processes on the nodes, divided by 32. At its best,
+    dask-jobqueue has 16 workers in each job, a forkserver and no worker dashboards. It uses plain
+    TCP, and the pool TLS.
     """
     with opened(make()) as (cluster, client):
         yield "start", grow(cluster, client, 32)
@@ -50,10 +51,10 @@ def close(make: Make) -> Values:
 def one(make: Make) -> Values:
     """One worker from nothing, then one more.
 
-    Each clock runs from `scale` until the new worker has run a pandas task. The pool puts the
-    second on the node that it holds; dask-jobqueue submits another job. Slurm is left alone for
-    3 s before each, so that it starts a batch job as soon as it can. At its best, dask-jobqueue
-    forks the job's one worker from its Nanny, with no dashboard.
+    Each clock runs from `scale` until the new worker has run a pandas task. The pool makes the
+    second from the spare process on the node that it holds; dask-jobqueue submits another job.
+    Slurm is left alone for 3 s before each, so that it starts a batch job as soon as it can. At
+    its best, dask-jobqueue forks the job's one worker from its Nanny, with no dashboard.
     """
     with opened(make()) as (cluster, client):
         yield "first", (first := grow(cluster, client, 1))

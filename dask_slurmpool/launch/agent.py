@@ -15,7 +15,7 @@ from ..network.leases import Lease, LeaseServer
 from ..node import boot, lease
 from ..node.protocol import MARK, Booking, encode
 from ..planning.events import Died, Gone, NodeLost, Notice, Post
-from ..planning.kinds import Software
+from ..planning.kinds import Kind
 from ..planning.ledger import Node
 from ..planning.setbacks import Fault
 from ..settings.cluster import Settings
@@ -54,9 +54,10 @@ class _StartAgain(Exception):
 
 
 class Agent:
-    def __init__(self, means: Means, job_id: str, node: Node, software: Software) -> None:
-        self._means, self._job_id, self._node, self._software = means, job_id, node, software
-        self.name = f"agent {node.name} {job_id}"
+    def __init__(self, means: Means, job_id: str, node: Node, kind: Kind) -> None:
+        """It is named after `kind`, and also serves others that have the same software."""
+        self._means, self._job_id, self._node, self._software = means, job_id, node, kind.software
+        self.name = f"agent {node.name} {job_id} {kind.name}"
         self.workers: dict[str, Booking] = {}
         self._ends_at = math.inf
         self._flushed = asyncio.Event()

@@ -41,11 +41,17 @@ class Agents:
         """The kind's agent on that node, which is launched if there is none."""
         here = self._agents.setdefault(node.key, {})
         if kind.software not in here:
-            agent = Agent(self._means, held.job_id, node, kind.software)
+            agent = Agent(self._means, held.job_id, node, kind)
             agent.end_at(held.ends_at)
             task = self._tasks.start(self._run(agent, node.key, kind.software))
             here[kind.software] = agent, task
         return here[kind.software][0]
+
+    def cool(self, node: NodeKey, kind: Kind) -> None:
+        """End the kind's agent on that node. It has no workers."""
+        if found := self._agents.get(node, {}).pop(kind.software, None):
+            self._retire_logs(found[0])
+            found[1].cancel()
 
     def start(self, held: Held, node: Node, kind: Kind, workers: Sequence[Worker]) -> None:
         self.warm(held, node, kind).start([orders.booking(kind, worker) for worker in workers])

@@ -35,6 +35,9 @@ class Driver:
     path: tuple[str, ...] = ()
     config: Mapping[str, Any] = field(default_factory=dict, repr=False)
     imports: tuple[str, ...] = ()
+    # Those that bash has exported, such as `module`. No shell can set a variable of such a name.
+    functions: Mapping[str, str] = field(default_factory=dict, repr=False)
+    umask: int = 0o077
 
     def refreshed(self) -> "Driver":
         """The driver as it is now. Dask settings that were in force earlier are remembered,
@@ -51,12 +54,15 @@ class Driver:
         with contextlib.suppress(FileNotFoundError):
             directory = str(Path.cwd())
         changed = _changed(dask.config.config, dask.config.merge(*dask.config.defaults), "")
+        os.umask(umask := os.umask(0o077))  # only setting it tells what it was
         return Driver(
             directory,
             environment,
             tuple(os.path.abspath(entry) for entry in sys.path if entry),  # noqa: PTH100
             dask.config.merge(self.config, changed),
             ("numpy", "pandas", *(name for name in _IMPORTED_IF_USED if name in sys.modules)),
+            {name: text for name, text in os.environ.items() if name.startswith("BASH_FUNC_")},
+            umask,
         )
 
 

@@ -44,9 +44,10 @@ def greeting(
     threaded: Collection[str],
 ) -> bytes:
     """`threaded` are modules that have been seen to start threads."""
+    functions = {} if software.image else driver.functions
     variables = {
         "python": "{}.{}".format(*sys.version_info),
-        "defaults": start_up_variables(software, driver),
+        "defaults": {**start_up_variables(software, driver), **functions},
         "env": dict(software.env),
     }
     command = None

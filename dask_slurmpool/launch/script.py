@@ -70,6 +70,7 @@ def agent_script(
         _guard(lease),
         _export({**start_up_variables(software, driver), **inherited}),
         _export(job) if settings.site != "local" else "",
+        f"umask {driver.umask:03o}",
         f"cd {shlex.quote(driver.directory)} || cd",
         _prologue(settings),
         _scratch(settings.local_directory),

@@ -68,6 +68,14 @@ class Warm:
 
 
 @dataclass(frozen=True)
+class Cool:
+    """End the kind's agent, which has no workers."""
+
+    node: NodeKey
+    kind: Kind
+
+
+@dataclass(frozen=True)
 class Drain:
     workers: tuple[str, ...]
     at_once: bool = False
@@ -98,4 +106,4 @@ class Stuck:
     max_nodes: float
 
 
-Action = Ask | Start | Warm | Drain | MarkIdle | Release | Expire | Stuck
+Action = Ask | Start | Warm | Cool | Drain | MarkIdle | Release | Expire | Stuck

@@ -49,7 +49,7 @@ class Node:
     portion: float = 1  # of the node's cores, that the allocation has
     allocation: int = 0
     workers: Mapping[str, Worker] = field(default_factory=dict)
-    warmed: frozenset[str] = frozenset()  # kinds whose agents were started ahead of their workers
+    agents: tuple[Kind, ...] = field(default=(), repr=False)  # kinds that one was launched for
 
     @property
     def whole(self) -> bool:
@@ -79,12 +79,19 @@ class Node:
         return {(worker.kind, worker.state): worker.since for worker in latest_first}
 
     @cached_property
+    def idle_agents(self) -> tuple[Kind, ...]:
+        """Kinds whose agent has no worker, of that kind or of another."""
+        present = {name for name, _ in self.census}
+        busy = [kind.software for kind in self.agents if kind.name in present]
+        return tuple(kind for kind in self.agents if kind.software not in busy)
+
+    @cached_property
     def share_booked(self) -> float:
         return self.booked.share_of(self.capacity)
 
     def tally(self) -> None:
         """Work out now what is otherwise worked out on first use."""
-        _ = self.census, self.free, self.changed_at, self.share_booked
+        _ = self.census, self.free, self.changed_at, self.idle_agents, self.share_booked
 
     def booked_by(self, *states: State) -> Size:
         if not any(state in states for _, state in self.census):
@@ -219,10 +226,12 @@ class Ledger:
             workers.append(Worker(name, kind.name, size.memory, *places, "starting", now))
             self._homes[name] = key
         self._rewrite(node, {**node.workers, **{worker.name: worker for worker in workers}})
+        self.note_agent(key, kind)
         return workers
 
-    def mark_warmed(self, key: NodeKey, kind: str) -> None:
-        self.nodes[key] = replace(self.nodes[key], warmed=self.nodes[key].warmed | {kind})
+    def note_agent(self, key: NodeKey, kind: Kind, there: bool = True) -> None:
+        others = tuple(other for other in self.nodes[key].agents if other is not kind)
+        self.nodes[key] = replace(self.nodes[key], agents=(*others, kind) if there else others)
 
     def find(self, name: str) -> tuple[Node, Worker] | None:
         key = self._homes.get(name)

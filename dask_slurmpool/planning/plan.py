@@ -8,7 +8,7 @@ from .growing import Growth, Room
 from .ledger import Holdings
 from .shrinking import shrink
 from .walltime import Margins
-from .warming import warm
+from .warming import cool, warm
 
 
 def plan(
@@ -23,6 +23,9 @@ def plan(
     """Actions come one by one, so that a large pool's plan can be acted on in slices."""
     if expired := [held for held in holdings.held if now >= held.ends_at]:
         yield from (Expire(held.id) for held in expired)
+        return
+    if crowding := list(cool(holdings, wanted)):
+        yield from crowding
         return
     # An ending allocation wants a successor; a closing one has no time left for new tasks.
     ending = {held.id for held in holdings.held if now >= margins.renew_at(held)}

@@ -147,7 +147,9 @@ class Books:
         assert isinstance(pending, Pending)
         held, nodes = self._as_held(event)
         self.ledger.enter(held, nodes)
-        self._foreseen.pop(held.id, None)
+        for node in self._foreseen.pop(held.id, ()):
+            assert held.request
+            self.ledger.note_agent(node.key, held.request.kind)
         self._journal.note(f"Job {held.job_id} holds {', '.join(held.nodes)}.")
         if pending.request is None:
             return

@@ -161,8 +161,11 @@ class Pool:
                 workers = ledger.book(key, kind, number, now)
                 edges.agents.start(ledger.held(key.allocation), ledger.nodes[key], kind, workers)
             case actions.Warm(key, kind):
-                ledger.mark_warmed(key, kind.name)
+                ledger.note_agent(key, kind)
                 edges.agents.warm(ledger.held(key.allocation), ledger.nodes[key], kind)
+            case actions.Cool(key, kind):
+                ledger.note_agent(key, kind, there=False)
+                edges.agents.cool(key, kind)
             case actions.Drain(names, at_once):
                 ledger.move(names, "stopping" if at_once else "draining", now)
                 for node, worker in filter(None, map(ledger.find, names)):

@@ -14,7 +14,10 @@ from dask_slurmpool.planning.actions import Load
 from dask_slurmpool.planning.adapting import UNLIMITED, Adapt, Budget, Demand
 from dask_slurmpool.slurm.site import Unavailable
 
-KINDS = {"small": {"cores": 1, "memory": "2GiB"}, "large": {"cores": 8, "memory": "40GiB"}}
+KINDS = {
+    "small": {"cores": 1, "memory": "2GiB"},
+    "large": {"cores": 8, "memory": "40GiB", "imports": ["json"]},
+}
 
 
 @pytest.fixture
@@ -108,11 +111,11 @@ def test_a_job_is_cancelled_once_its_agents_have_left(simulate):
     assert not sim.slurm.jobs
 
 
-@pytest.mark.parametrize(("waiting", "nodes"), [(0, 0), (8, 1), (9, 2), (10_000, 3)])
+@pytest.mark.parametrize(("waiting", "nodes"), [(0, 0), (16, 1), (17, 2), (10_000, 3)])
 def test_a_later_stage_is_warmed_once_on_the_held_nodes_that_it_could_fill(
     simulate, waiting, nodes
 ):
-    sim = simulate()
+    sim = simulate(size=(16, 128 * GIB, 0))
     sim.wish("small", 48)
     sim.wish("large", Adapt())
     sim.work.demand["large"] = Demand(waiting=waiting)
@@ -125,14 +128,22 @@ def test_a_later_stage_is_warmed_once_on_the_held_nodes_that_it_could_fill(
     assert sim.running() == {"small": 48, "large": 0}
 
 
-def test_nothing_is_warmed_where_workers_have_booked_the_memory(simulate):
-    sim = simulate(size=(32, 64 * GIB, 0))
-    sim.wish("small", 32)
-    sim.wish("large", Adapt())
+@pytest.mark.parametrize("came_for", ["waiting tasks", "workers that have gone"])
+def test_an_agent_without_workers_stays_only_while_one_would_fit_in_memory(simulate, came_for):
+    sim = simulate()
+    sim.wish("small", 1)
+    sim.wish("large", 1 if came_for == "workers that have gone" else Adapt())
     sim.work.demand["large"] = Demand(waiting=1)
+    sim.run(5)
+    sim.wish("large", Adapt())
+    sim.run(10)
+    sim.wish("small", 12)
+    sim.run(10)
+    assert (len(sim.ledger.nodes), sim.agents.cooled) == (1, [])
+    sim.wish("small", 13)
     sim.run(60)
-    assert sim.running()["small"] == 32
-    assert not sim.agents.warmed
+    assert sim.agents.cooled == [("n0000", "large")]
+    assert len(sim.agents.warmed) == (came_for == "waiting tasks")
 
 
 def test_a_submission_that_got_no_answer_is_found_and_not_doubled(simulate):
@@ -368,6 +379,14 @@ class AnythingCanHappen(RuleBasedStateMachine):
     @rule(kind=st.sampled_from(list(KINDS)), tasks=st.integers(0, 100))
     def submit(self, kind, tasks):
         self.sim.work.set_tasks(kind, tasks)
+
+    @rule(kind=st.sampled_from(list(KINDS)), tasks=st.integers(0, 100))
+    def submit_a_later_stage(self, kind, tasks):
+        self.sim.work.demand[kind] = replace(self.sim.work.demand[kind], waiting=tasks)
+
+    @rule(tells=st.booleans())
+    def change_what_salloc_tells(self, tells):
+        self.sim.slurm.tells_progress = tells
 
     @rule(seconds=st.sampled_from([0.0005, 0.01, 0.3, 2, 45]))
     def wait(self, seconds):

@@ -47,6 +47,8 @@ def settle(ledger, kinds, numbers, load=lambda name: Load(), **limits):
                     ledger.move([w.name for w in ledger.book(key, kind, number, 0)], "running", 0)
                 case actions.Drain(names):
                     ledger.unbook(names)
+                case actions.Cool(key, kind):
+                    ledger.note_agent(key, kind, there=False)
                 case actions.Release(allocation):
                     assert not ledger.remove_node(ledger.nodes_of(allocation)[0].key).workers
                     del ledger.allocations[allocation]
@@ -56,7 +58,8 @@ def settle(ledger, kinds, numbers, load=lambda name: Load(), **limits):
 def check_bookings(ledger):
     for node in ledger.nodes.values():
         workers = node.workers.values()
-        assert sum(worker.memory for worker in workers) <= node.capacity.memory
+        for_agents = sum(kind.size.memory for kind in node.idle_agents) if workers else 0
+        assert sum(worker.memory for worker in workers) + for_agents <= node.capacity.memory
         for places, total in ("cores", node.capacity.cores), ("gpus", node.capacity.gpus):
             used = [place for worker in workers for place in getattr(worker, places)]
             assert len(used) == len(set(used))

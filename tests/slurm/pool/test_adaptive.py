@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from distributed import Adaptive, Event, get_worker, wait
-from docker_slurm import NODES
+from docker_slurm import NODES, as_root
 from support import IMAGES, eventually, live_jobs, nodes, queue, running, sh, told
 
 from dask_slurmpool import NoRoomError, WorkerKind
@@ -225,12 +225,29 @@ def test_a_later_stage_imports_while_its_tasks_wait(make, mended):
         assert not cluster.ledger.kinds["late"].wanted
         if mended:
             eventually(lambda: any("ValueError" in log for log in cluster.get_logs().values()))
-            eventually(lambda: not _agents(cluster)[1:])
+            eventually(lambda: _count_agents(*nodes(cluster)) == 1)
             module.write_text(note)
         Event("go", client=client).set()
         assert second.result().startswith("late")
         assert mark.read_text() == "x" * (1 + mended)
 
 
-def _agents(cluster):
-    return [agent for here in cluster._assembly._edges.agents._agents.values() for agent in here]
+def _count_agents(node):
+    """Each is the command of an ssh session."""
+    return int(as_root(node, "pgrep -cu user -P $(pgrep -d, -u user sshd) || true"))
+
+
+def test_an_agent_without_workers_gives_its_memory_to_others(make):
+    heavy = WorkerKind(cores=1, memory="1GiB", imports=["json"])
+    cluster, _ = make(kinds={"a": SMALL, "b": heavy}, job_extra_directives=["--mem=2600M"])
+    cluster.scale(1, kind="a")
+    cluster.scale(1, kind="b")
+    cluster.wait_for_workers(2)
+    (node,) = nodes(cluster)
+    cluster.scale(0, kind="b")
+    eventually(lambda: len(cluster.ledger.workers) == 1)
+    assert _count_agents(node) == 2
+    cluster.scale(2, kind="a")
+    cluster.wait_for_workers(2)
+    eventually(lambda: _count_agents(node) == 1)
+    assert nodes(cluster) == [node]

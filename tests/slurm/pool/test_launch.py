@@ -3,7 +3,9 @@
 import importlib
 import os
 import socket
+import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,15 @@ def test_a_nodes_login_scripts_run_only_where_they_are_needed(make, settings, lo
     with login_script(NODES[0], "export FROM_PROFILE=/tmp"):
         _, client = make(n_workers=1, job_extra_directives=[f"-w {NODES[0]}"], **settings)
         assert (client.submit(os.getenv, "FROM_PROFILE").result() == "/tmp") == logs_in
+
+
+@pytest.mark.parametrize("launcher", ["ssh", "srun"])
+def test_workers_get_the_drivers_shell_functions_and_umask(make, monkeypatch, request, launcher):
+    monkeypatch.setenv("BASH_FUNC_greet%%", "() { echo hello; }")
+    request.addfinalizer(partial(os.umask, os.umask(0o027)))
+    _, client = make(n_workers=1, launcher=launcher)
+    said = client.submit(subprocess.check_output, ["bash", "-c", "greet; umask"]).result()
+    assert said.split() == [b"hello", b"0027"]
 
 
 def test_a_prologue_that_fails_is_reported_and_stops_the_launch_only_if_it_says_so(make):
