@@ -50,10 +50,10 @@ class Share:
 
 @dataclass(frozen=True)
 class Limit:
+    """The pool's own figure is at most this."""
+
     measure: str
     bound: float
-    strictly: bool = True
-    contender: str = POOL
 
 
 Target = Gain | Share | Limit

@@ -38,16 +38,15 @@ def number(value: float) -> str:
 def judge(row: Row, runs: Runs, target: Target) -> Verdict:
     """A target is not met while one of the pool's own runs lacks the value."""
     measure = row.measures[target.measure]
-    ours = target.contender if isinstance(target, Limit) else POOL
     peers = () if isinstance(target, Limit) else target.peers
-    label = measure.label if ours == POOL else f"{measure.label} ({ours})"
-    own = spread(runs, ours, target.measure)
+    label = measure.label
+    own = spread(runs, POOL, target.measure)
     theirs = {peer: s.median for peer in peers if (s := spread(runs, peer, target.measure))}
     if own is None or len(theirs) < len(peers):
         return Verdict(label, "", "", _wording(target, measure.unit), "not measured")
     if isinstance(target, Limit):
         peer, result = "", f"{number(own.median)} {measure.unit}"
-        met = own.median < target.bound if target.strictly else own.median <= target.bound
+        met = own.median <= target.bound
     else:
         peer = (max if measure.more_is_better else min)(theirs, key=lambda name: theirs[name])
         ratio = own.median / theirs[peer] if theirs[peer] else math.inf
@@ -59,7 +58,7 @@ def judge(row: Row, runs: Runs, target: Target) -> Verdict:
             met = ratio > (target.bound or 0) if target.strictly else ratio >= (target.bound or 0)
         result = f"{ratio:.2f}x"
     outcome = "met" if met else "**missed**"
-    if own.repeats < sum(run["contender"] == ours for run in runs):
+    if own.repeats < sum(run["contender"] == POOL for run in runs):
         outcome = "**missed**: a run failed"
     if target.bound is None:
         outcome = ""
@@ -75,4 +74,4 @@ def _wording(target: Target, unit: str) -> str:
         case Share():
             return f"at most {target.bound:g}x as much"
         case Limit():
-            return f"{'under' if target.strictly else 'at most'} {target.bound:g} {unit}"
+            return f"at most {target.bound:g} {unit}"

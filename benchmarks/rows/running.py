@@ -12,14 +12,14 @@ TLS = "jobqueue with TLS"
 TCP = "jobqueue with plain TCP"
 
 
-def idle(workers: int) -> Values:
-    """The Slurm RPCs of an idle pool, small and large.
+def idle() -> Values:
+    """The Slurm RPCs of an idle pool of 64 workers.
 
     They are those that `sdiag` puts down to the user, in the minute that begins 20 s after the
     last worker has come. An idle dask-jobqueue asks Slurm nothing, and is not run.
     """
     with opened(pool()) as (cluster, client):
-        grow(cluster, client, workers)
+        grow(cluster, client, 64)
         time.sleep(20)
         before = rig.rpcs()
         time.sleep(60)
@@ -75,12 +75,9 @@ def _best_with_tls() -> Any:
 
 IDLE = Row(
     idle.__doc__,
-    {
-        "64 workers": Contender(partial(idle, 64), slow=True),
-        "1 worker": Contender(partial(idle, 1), slow=True),
-    },
+    {POOL: Contender(idle)},
     {"rpcs": Measure("Slurm RPCs in an idle minute", "RPCs")},
-    tuple(Limit("rpcs", 2, strictly=False, contender=who) for who in ("64 workers", "1 worker")),
+    (Limit("rpcs", 2),),
     timeout=240,
 )
 

@@ -13,6 +13,7 @@ from ..node.lease import NO_ROUTE, UNREACHED
 from ..planning.kinds import Kind
 from ..planning.ledger import Request
 from ..planning.offers import NodeClass, for_kind
+from ..planning.tunables import CLOSE_TIMEOUT
 from ..settings import directives
 from ..settings.cluster import Settings
 from ..shell.base import ShellError
@@ -132,6 +133,8 @@ class CommandSite(Site):
         return f"{sbatch} <<'END_OF_JOB'\n{options.batch_script(lease)}END_OF_JOB"
 
     async def close(self) -> None:
+        if submitting := self._sallocs.get(""):
+            await submitting.answered(CLOSE_TIMEOUT / 4)  # or its job would come after scancel
         if self._submitted:
             # If this fails, salloc and its srun are left alone: they carry the lease.
             await self._slurm.ask("scancel", *self._all_ours())

@@ -26,12 +26,13 @@ _STEPS: dict[str, Progress] = {"Granted job allocation": "granted", "are ready f
 def lease_step(lease: str, nodes: int, settings: Settings) -> list[str]:
     """salloc's command. A killed salloc releases nothing, so the nodes must cancel the job."""
     scancel = shlex.join(settings.command("scancel"))
+    quiet = ">/dev/null 2>&1"  # with srun gone, a wrapper that printed would die of it
     return [
         *settings.command("srun"),
         *(f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--job-name=lease"),
         *("--overlap", "--mem=0", "--gres=none", "--mpi=none", "--input=none", "--export=ALL"),
         *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
-        *("bash", "-c", f'{lease} ||\nuntil {scancel} "$SLURM_JOB_ID"; do sleep 5; done'),
+        *("bash", "-c", f'{lease} ||\nuntil {scancel} "$SLURM_JOB_ID" {quiet}; do sleep 5; done'),
     ]
 
 
@@ -53,8 +54,12 @@ class Salloc:
         """Whether it exited so long ago that nobody will ask for its words."""
         return time.monotonic() - self._exited_at > COMMAND_TIMEOUT
 
+    async def answered(self, seconds: float) -> None:
+        """Wait, that long at most, until Slurm has taken or refused the job."""
+        await asyncio.wait([self._job_id], timeout=seconds)
+
     async def job_id(self) -> str:
-        await asyncio.wait([self._job_id], timeout=COMMAND_TIMEOUT)
+        await self.answered(COMMAND_TIMEOUT)
         if self._job_id.done() and (job_id := self._job_id.result()):
             return job_id
         answered = self._job_id.done()

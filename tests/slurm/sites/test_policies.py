@@ -162,6 +162,20 @@ def test_each_command_can_be_wrapped(make, wrapper, folder):
     assert set((folder / "calls").read_text().split()) == set(names)
 
 
+def test_closing_during_a_submission_cancels_its_job(make, wrapper, folder):
+    salloc = wrapper(
+        "salloc",
+        "touch begun; for _ in $(seq 50); do [ -e cancelled ] || sleep 0.02; done\n"
+        'exec salloc "$@"',
+    )
+    # It works once, or the leases would make up for a `close` that left the job.
+    scancel = wrapper("scancel", '[ -e cancelled ] || scancel "$@"; touch cancelled')
+    cluster, _ = make(n_workers=1, commands={"salloc": salloc, "scancel": scancel})
+    eventually((folder / "begun").exists)
+    cluster.close()
+    assert not live_jobs()
+
+
 def test_a_batch_job_whose_submission_timed_out_is_found_not_doubled(make, wrapper, folder):
     sbatch = wrapper(
         "sbatch",
