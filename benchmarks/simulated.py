@@ -3,7 +3,7 @@
 Each size runs in a fresh process, on the real clock. Five kinds are scaled to fill 64-core nodes,
 with 100 waiting tasks a node; then they adapt to those tasks for five seconds; then they are scaled
 to half, and to zero. Time is the process's CPU time, the simulation's own included.
-Memory is traced in a run of its own. Dask's scheduler is not part of it.
+Memory is traced in one run of its own. Dask's scheduler is not part of it.
 
     python -m benchmarks.simulated
 """
@@ -113,9 +113,10 @@ def in_fresh_process(*arguments):
 
 def main():
     runs = {size: [] for size in SIZES}
+    memory = {size: in_fresh_process(size, "memory") for size in SIZES}
     for _ in range(REPEATS):
         for size in SIZES:
-            runs[size].append(in_fresh_process(size) | in_fresh_process(size, "memory"))
+            runs[size].append(in_fresh_process(size) | memory[size])
     print("| Simulated | 100 nodes | 1,000 nodes | Ratio |\n|---|---|---|---|")
     for name in runs[SIZES[0]][0]:
         small, large = ([run[name] for run in runs[size]] for size in SIZES)

@@ -10,7 +10,6 @@ ROWS = {
     "pipeline": pipelines.PIPELINE,
     "stream": pipelines.STREAM,
     "bursts": adapting.BURSTS,
-    "empty": adapting.EMPTY,
     "idle": running.IDLE,
     "throughput": running.THROUGHPUT,
     "width": width.WIDTH,

@@ -1,15 +1,13 @@
 """Work whose needs change. Its tasks sleep: the nodes share too few real cores for more."""
 
-import contextlib
 import statistics
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from .. import rig
 from ..clusters import Make, best, naps, opened, pool
-from ..row import BEST, POOL, Contender, Gain, Measure, Row, Values
+from ..row import POOL, Contender, Gain, Measure, Row, Values
 
 EAGER = "jobqueue, default adapt()"
 PATIENT = "jobqueue, wait_count=60"
@@ -43,35 +41,6 @@ def bursts(make: Make, **adapt: Any) -> Values:
     yield "waited", statistics.mean(record.waited for record in records)
 
 
-def empty() -> Values:
-    """Eight 15 s tasks sent to an empty adaptive pool.
-
-    The tasks sleep, on one-core workers. The pool has `idle_timeout="2s"` here, and a second
-    clock runs from the last result until its node is released. dask-jobqueue, tuned as in
-    `start`, has exactly eight workers in a job, and `wait_count=60` so that it keeps that job
-    while they start.
-    """
-    with _eight_tasks(pool(idle_timeout="2s")) as seconds:
-        yield "done", seconds
-        start = time.perf_counter()
-        rig.wait_for_empty_queue()
-        yield "released", time.perf_counter() - start
-
-
-def _empty_peer() -> Values:
-    with _eight_tasks(best(processes=8), maximum=8, wait_count=60) as seconds:
-        yield "done", seconds
-
-
-@contextlib.contextmanager
-def _eight_tasks(unopened: Any, **adapt: Any) -> Iterator[float]:
-    with opened(unopened) as (cluster, client):
-        cluster.adapt(**adapt)
-        start = time.perf_counter()
-        client.gather(naps(client, 8, 15))
-        yield time.perf_counter() - start
-
-
 _one_per_job = partial(best, processes=1)
 BURSTS = Row(
     bursts.__doc__,
@@ -92,15 +61,4 @@ BURSTS = Row(
         *(Gain("cost", (peer,)) for peer in (EAGER, PATIENT)),
     ),
     timeout=240,
-)
-
-EMPTY = Row(
-    empty.__doc__,
-    {POOL: Contender(empty), BEST: Contender(_empty_peer)},
-    {
-        "done": Measure("Eight 15 s tasks, from no workers"),
-        "released": Measure("From the last result until the node is released"),
-    },
-    (Gain("done", (BEST,)),),
-    timeout=180,
 )
