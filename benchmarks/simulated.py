@@ -55,7 +55,6 @@ class Stretches:
 
 
 def measure(nodes, trace_memory):
-    stretches = Stretches()
     sim = Simulation(KINDS, nodes + nodes // 10, (64, 256 * GIB, 0), loop=asyncio.new_event_loop())
     prefix, names = TaskPrefix("task"), list(KINDS)
     tasks = {
@@ -65,6 +64,7 @@ def measure(nodes, trace_memory):
         for key in range(100 * nodes)
     }
     gc.freeze()  # so that collections take as long as the pool's objects make them, not Dask's
+    stretches = Stretches()
     if trace_memory:
         tracemalloc.start()
     began = time.process_time()
