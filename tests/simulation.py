@@ -183,7 +183,7 @@ class Agents:
     async def prepare(self, kind):
         pass
 
-    def warm(self, held, node, kind):
+    def warm(self, held, node, kind, too_soon=False):
         self.warmed.append((node.name, kind.name))
         self.workers[node.key] |= set()
 

@@ -37,13 +37,16 @@ class Agents:
         if reply.status not in (0, apptainer.MISSING):  # with no Apptainer here, a node pulls it
             raise LaunchError(f"The image {image} could not be pulled:\n{reply.stderr[-2000:]}")
 
-    def warm(self, held: Held, node: Node, kind: Kind) -> Agent:
-        """The kind's agent on that node, which is launched if there is none."""
+    def warm(self, held: Held, node: Node, kind: Kind, too_soon: bool = False) -> Agent:
+        """The kind's agent on that node, which is launched if there is none.
+
+        What it needs may not be there yet if it comes `too_soon`, so its first failure is excused.
+        """
         here = self._agents.setdefault(node.key, {})
         if kind.software not in here:
             agent = Agent(self._means, held.job_id, node, kind)
             agent.end_at(held.ends_at)
-            task = self._tasks.start(self._run(agent, node.key, kind.software))
+            task = self._tasks.start(self._run(agent, node.key, kind.software, too_soon))
             here[kind.software] = agent, task
         return here[kind.software][0]
 
@@ -105,9 +108,11 @@ class Agents:
         await self._tasks.wait()
         await self._means.logs.close()
 
-    async def _run(self, agent: Agent, node: NodeKey, software: Software) -> None:
+    async def _run(self, agent: Agent, node: NodeKey, software: Software, too_soon: bool) -> None:
         try:
             fault = await agent.run()
+            if fault and too_soon and agent.workers:
+                fault = await agent.run()
         except Exception as error:
             fault = Fault(LaunchError(f"The agent on {node.name} failed: {error!r}"))
         del self._agents[node][software]

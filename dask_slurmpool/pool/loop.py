@@ -162,7 +162,8 @@ class Pool:
                 edges.agents.start(ledger.held(key.allocation), ledger.nodes[key], kind, workers)
             case actions.Warm(key, kind):
                 ledger.note_agent(key, kind)
-                edges.agents.warm(ledger.held(key.allocation), ledger.nodes[key], kind)
+                held, node = ledger.held(key.allocation), ledger.nodes[key]
+                edges.agents.warm(held, node, kind, too_soon=True)
             case actions.Cool(key, kind):
                 ledger.note_agent(key, kind, there=False)
                 edges.agents.cool(key, kind)

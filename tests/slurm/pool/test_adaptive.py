@@ -215,7 +215,8 @@ def test_a_later_stage_imports_while_its_tasks_wait(make, mended):
     with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
         module, mark = Path(folder, "stage.py"), Path(folder, "imported")
         note = f"open({str(mark)!r}, 'a').write('x')\n"
-        module.write_text(note + "raise ValueError" * mended)
+        # It fails only after its workers have been booked.
+        module.write_text(note + "import time; time.sleep(2); raise ValueError" * mended)
         late = WorkerKind(cores=2, memory="1GiB", imports=["stage"], env={"PYTHONPATH": folder})
         cluster, client = make(kinds={"early": SMALL, "late": late}, max_nodes=1)
         cluster.adapt()
@@ -224,8 +225,6 @@ def test_a_later_stage_imports_while_its_tasks_wait(make, mended):
         eventually(mark.exists)
         assert not cluster.ledger.kinds["late"].wanted
         if mended:
-            eventually(lambda: any("ValueError" in log for log in cluster.get_logs().values()))
-            eventually(lambda: _count_agents(*nodes(cluster)) == 1)
             module.write_text(note)
         Event("go", client=client).set()
         assert second.result().startswith("late")
