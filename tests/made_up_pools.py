@@ -25,7 +25,7 @@ def pool(fills, first="etl", reason="Resources", events=(), failure=None):
         request, name = Request(kinds[0], 1, capacity), f"node{number:04}"
         asked = ledger.ask(request, 0)
         held = Held(asked.id, request, str(7000 + number), (name,), 7200, 5500)
-        ledger.enter(held, [Node(name, capacity)])
+        ledger.enter(held, [Node(name, capacity, allocation=held.id)])
         for kind, workers in zip(kinds, fill, strict=True):
             booked = ledger.book(NodeKey(held.id, name), kind, workers, 0)
             ledger.move([worker.name for worker in booked], "running", 0)

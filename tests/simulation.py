@@ -25,6 +25,10 @@ from dask_slurmpool.settings.cluster import Settings
 from dask_slurmpool.slurm.site import Grant, JobStatus, Site, Unavailable, Unconfirmed
 
 GIB = 2**30
+KINDS = {
+    "small": {"cores": 1, "memory": "2GiB"},
+    "large": {"cores": 8, "memory": "40GiB", "imports": ["json"]},
+}
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
@@ -286,6 +290,13 @@ class Simulation:
 
     def running(self):
         return {name: kind.running for name, kind in self.ledger.kinds.items()}
+
+    def calls(self, name=None, since=0):
+        """When Slurm was called."""
+        return [at for at, what in self.slurm.calls if at > since and name in (None, what)]
+
+    def told(self, words):
+        return any(words in entry.text for entry in self.ledger.events)
 
     def close(self):
         for task in (tasks := asyncio.all_tasks(self.loop)):

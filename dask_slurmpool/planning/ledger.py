@@ -190,9 +190,7 @@ class Ledger:
 
     def enter(self, held: Held, nodes: Iterable[Node]) -> None:
         self.allocations[held.id] = held
-        for granted in nodes:
-            node = replace(granted, allocation=held.id)
-            self.nodes[node.key] = node
+        self.nodes |= {node.key: node for node in nodes}
 
     def held(self, allocation: int) -> Held:
         held = self.allocations[allocation]

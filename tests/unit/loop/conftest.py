@@ -1,0 +1,12 @@
+"""The loop's rules are tested on a virtual clock."""
+
+import pytest
+from simulation import KINDS, Simulation
+
+
+@pytest.fixture
+def simulate():
+    made = []
+    yield lambda **arguments: made.append(Simulation(KINDS, **arguments)) or made[-1]
+    for simulation in made:
+        simulation.close()

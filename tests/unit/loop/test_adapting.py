@@ -1,0 +1,100 @@
+"""How an adaptive pool grows and shrinks."""
+
+import itertools
+
+from simulation import GIB, KINDS
+
+from dask_slurmpool import NoRoomError
+from dask_slurmpool.planning.actions import Load
+from dask_slurmpool.planning.adapting import UNLIMITED, Adapt, Budget, Demand
+
+
+def test_new_nodes_at_most_double_and_an_unbounded_adapt_stops_at_eight(simulate):
+    sim = simulate(nodes=100)
+    sim.work.set_tasks("small", 10_000)
+    sim.wish("small", Adapt())
+    counts = []
+    for _ in range(200):
+        sim.run(0.1)
+        counts.append(len(sim.ledger.allocations))
+    assert [count for count, _ in itertools.groupby(counts)] == [1, 2, 4, 8]
+    assert sim.told("stops at 8 nodes")
+
+
+def test_a_minimum_or_a_maximum_lifts_the_cap_of_eight(simulate):
+    sim = simulate(nodes=100)
+    sim.wish("small", Adapt(minimum=Budget(200, 0, 0)))
+    sim.run(20)
+    assert sim.running()["small"] == 200
+    sim.work.set_tasks("small", 10_000)
+    sim.wish("small", Adapt(maximum=UNLIMITED._replace(workers=300)))
+    sim.run(20)
+    assert sim.running()["small"] == 300
+
+
+def test_measured_task_lengths_limit_new_nodes(simulate):
+    sim = simulate(nodes=100)
+    sim.work.set_tasks("small", 100_000, duration=0.001)
+    sim.wish("small", Adapt())
+    sim.run(60)
+    assert (len(sim.slurm.jobs), sim.running()["small"]) == (1, 16)
+
+
+def test_shared_bounds_hold_across_kinds_and_starve_none(simulate):
+    sim = simulate()
+    for kind in KINDS:
+        sim.work.set_tasks(kind, 1000)
+    sim.wish(tuple(KINDS), Adapt(maximum=UNLIMITED._replace(cores=32)))
+    sim.run(30)
+    assert sim.running() == {"small": 16, "large": 2}
+
+
+def test_idle_workers_go_after_wait_count_and_their_node_after_idle_timeout(simulate):
+    sim = simulate(idle_timeout=60)
+    sim.work.set_tasks("small", 4)
+    sim.wish("small", Adapt(interval=1, wait_count=5))
+    sim.run(10)
+    sim.work.set_tasks("small", 0)
+    for seconds, workers, jobs in (4.5, 4, 1), (2, 0, 1), (57, 0, 1), (4, 0, 0):
+        sim.run(seconds)
+        assert (sim.running()["small"], len(sim.slurm.jobs)) == (workers, jobs)
+
+
+def test_adaptive_shrinking_spares_busy_workers_and_leaves_room_for_data(simulate):
+    sim = simulate()
+    sim.work.set_tasks("small", 8)
+    sim.wish("small", Adapt())
+    sim.run(10)
+    sim.work.loads = {"small-1": Load(tasks=1), "small-2": Load(pinned=True)}
+    sim.work.demand["small"] = Demand(bytes_held=3 * GIB, holds_data=True)
+    sim.run(10)
+    assert sim.running()["small"] == 3
+    sim.work.demand["small"] = Demand()
+    sim.run(10)
+    assert {worker.name for worker in sim.ledger.workers} == set(sim.work.loads)
+
+
+def test_idle_workers_make_room_before_another_node_is_paid_for(simulate):
+    sim = simulate()
+    sim.work.set_tasks("small", 16)
+    sim.wish(tuple(KINDS), Adapt(wait_count=600))
+    sim.run(5)
+    sim.work.set_tasks("small", 0)
+    sim.work.set_tasks("large", 1)
+    sim.run(3)
+    assert (sim.running(), len(sim.calls("submit"))) == ({"small": 0, "large": 1}, 1)
+
+
+def test_tasks_fail_only_when_no_room_can_be_made(simulate):
+    sim = simulate(max_nodes=1)
+    sim.wish("small", 16)
+    sim.run(5)
+    sim.work.set_tasks("large", 1)
+    sim.wish("large", Adapt())
+    sim.run(5)
+    assert isinstance(sim.work.failed.pop("large"), NoRoomError)
+    sim.work.set_tasks("small", 1000)
+    sim.wish("small", Adapt())
+    sim.run(10)
+    assert sim.running() == {"small": 8, "large": 1}
+    assert not sim.work.failed
