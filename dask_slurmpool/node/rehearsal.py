@@ -30,7 +30,7 @@ def rehearse(security: Security) -> None:
 
 
 def routes() -> RoutingApplication:
-    """Building them imports their modules and compiles their patterns."""
+    """Building them compiles their patterns."""
     return RoutingApplication(get_handlers(None, dask.config.get("distributed.worker.http.routes")))
 
 

@@ -17,9 +17,6 @@ from .protocol import Orders
 _WORKER_IMPORTS = (
     "concurrent.futures.thread",
     "distributed.counter",
-    "distributed.http.health",
-    "distributed.http.statics",
-    "distributed.http.worker.prometheus",
     "distributed.protocol.numpy",
     "encodings.idna",
     "numpy.random",
@@ -62,10 +59,11 @@ def configure(orders: Orders) -> None:
 
 
 def import_all(orders: Orders) -> None:
+    import dask.config
     from distributed.versions import get_versions
 
     with entropy.noting_generators():
-        for name in _WORKER_IMPORTS:
+        for name in (*_WORKER_IMPORTS, *dask.config.get("distributed.worker.http.routes")):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
         for name in _OFTEN_MISSING:
