@@ -17,6 +17,7 @@ from dask_slurmpool import LaunchError, SettingsError
 
 WORKER = f"{IMAGES}/worker.sif"
 AWKWARD = """a b,c'd"e $(touch pwned) `x` é\\n;"""
+CRASH_ONCE_UP = "import os\ndef dask_setup(worker): worker.finished = lambda: os._exit(3)"
 
 
 @pytest.fixture
@@ -144,7 +145,9 @@ def test_python_may_be_a_whole_command(make):
         ({"imports": ["no_such_module"]}, "No module named 'no_such_module'"),
         ({"image": f"{IMAGES}/python312.sif"}, "is Python 3.12, but the client runs 3.11"),
         ({"worker_extra_args": ["--preload no_such_preload"]}, "(?s)log ends.*no_such_preload"),
-        ({"memory": "20MB"}, "5 times in a row"),
+        # The first check of its memory may come before or after it has joined.
+        ({"memory": "20MB"}, "Worker default-.* was killed for exceeding its memory"),
+        ({"worker_extra_args": [f"--preload '{CRASH_ONCE_UP}'"]}, "status 3.*5 times in a row"),
     ],
 )
 def test_workers_that_cannot_start_fail_their_kind_with_the_reason(make, arguments, words):
