@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import resource
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ _NOT_INHERITED = re.compile(
 _NOT_SENT = ("scheduler", "shuffle", "jobqueue", "labextension", "distributed.comm.tls")
 # Dask's own modules that take a worker longest to import. If the driver has, it will need them.
 _IMPORTED_IF_USED = ("dask.array", "dask.bag", "dask.dataframe")
+# The limits that people raise for their work, with the option and the unit of `ulimit`.
+_LIMITS = {resource.RLIMIT_NOFILE: ("-n", 1), resource.RLIMIT_STACK: ("-s", 1024)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Driver:
     # Those that bash has exported, such as `module`. No shell can set a variable of such a name.
     functions: Mapping[str, str] = field(default_factory=dict, repr=False)
     umask: int = 0o077
+    limits: Mapping[str, int | None] = field(default_factory=dict)  # None is unlimited
 
     def refreshed(self) -> "Driver":
         """The driver as it is now. Dask settings that were in force earlier are remembered,
@@ -63,7 +67,13 @@ class Driver:
             ("numpy", "pandas", *(name for name in _IMPORTED_IF_USED if name in sys.modules)),
             {name: text for name, text in os.environ.items() if name.startswith("BASH_FUNC_")},
             umask,
+            {option: _soft_limit(which, unit) for which, (option, unit) in _LIMITS.items()},
         )
+
+
+def _soft_limit(which: int, unit: int) -> int | None:
+    soft, _ = resource.getrlimit(which)
+    return None if soft == resource.RLIM_INFINITY else soft // unit
 
 
 def _changed(config: Mapping[str, Any], defaults: Any, prefix: str) -> dict[str, Any]:

@@ -71,6 +71,7 @@ def agent_script(
         _export({**start_up_variables(software, driver), **inherited}),
         _export(job) if settings.site != "local" else "",
         f"umask {driver.umask:03o}",
+        *(_raise_limit(option, value) for option, value in driver.limits.items()),
         f"cd {shlex.quote(driver.directory)} || cd",
         _prologue(settings),
         _scratch(settings.local_directory),
@@ -114,6 +115,15 @@ kill -KILL 0
 
 def _export(variables: Mapping[str, str]) -> str:
     return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
+
+
+def _raise_limit(option: str, value: int | None) -> str:
+    """As far as the node allows, and never down: a login node's limits are often the tighter."""
+    soft = f"ulimit -S {option}"
+    if value is None:
+        return f"{soft} hard"
+    lower = f'[ "$({soft})" -lt {value} ] 2>/dev/null'  # not so if it says "unlimited"
+    return f"if {lower}; then {soft} {value} 2>/dev/null || {soft} hard; fi"
 
 
 def _prologue(settings: Settings) -> str:

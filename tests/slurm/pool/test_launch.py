@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import resource
 import socket
 import subprocess
 import tempfile
@@ -118,6 +119,20 @@ def test_workers_get_the_drivers_shell_functions_and_umask(make, monkeypatch, re
     _, client = make(n_workers=1, launcher=launcher)
     said = client.submit(subprocess.check_output, ["bash", "-c", "greet; umask"]).result()
     assert said.split() == [b"hello", b"0027"]
+
+
+@pytest.mark.parametrize("image", [None, WORKER])
+@pytest.mark.parametrize(
+    ("drivers", "workers"), [(2**22, 2**23), (2**24, 2**24), (resource.RLIM_INFINITY,) * 2]
+)
+def test_the_drivers_limits_raise_a_workers_and_never_lower_them(
+    make, request, image, drivers, workers
+):
+    before = resource.getrlimit(stack := resource.RLIMIT_STACK)
+    request.addfinalizer(partial(resource.setrlimit, stack, before))
+    resource.setrlimit(stack, (drivers, before[1]))
+    _, client = make(n_workers=1, launcher="ssh", image=image)
+    assert client.submit(resource.getrlimit, stack).result()[0] == workers
 
 
 def test_a_prologue_that_fails_is_reported_and_stops_the_launch_only_if_it_says_so(make):
