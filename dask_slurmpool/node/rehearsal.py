@@ -5,8 +5,12 @@ A worker that filled them itself would spend time on it, and copy every page tha
 
 import asyncio
 import contextlib
+import inspect
 import itertools
+import os
+import sys
 from collections import abc
+from types import ModuleType
 
 import dask.config
 from distributed.comm import Comm, connect, listen
@@ -23,6 +27,7 @@ def rehearse(security: Security) -> None:
     """Call it after the last import: a new abstract class empties the caches of all the others."""
     with contextlib.suppress(Exception):  # a worker that meets the same trouble will report it
         routes()
+        index_modules()
         asyncio.run(talk(security))
     # An abstract class's first "no" for a type comes from visiting all of its subclasses.
     for example, abstract in itertools.product(_PLAIN, _ABSTRACT):
@@ -32,6 +37,19 @@ def rehearse(security: Security) -> None:
 def routes() -> RoutingApplication:
     """Building them compiles their patterns."""
     return RoutingApplication(get_handlers(None, dask.config.get("distributed.worker.http.routes")))
+
+
+def index_modules() -> None:
+    """Dask calls `inspect.getmodule` when a task first fails, or is rescheduled as in a shuffle.
+
+    That would resolve every module's path: some 10,000 calls to a shared file system per worker.
+    """
+    for name, module in sys.modules.copy().items():
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # so that a lazy one stays lazy
+            if file := names.get("__file__"):
+                inspect._filesbymodname[name] = file  # type: ignore[attr-defined]
+                inspect.modulesbyfile[os.path.normpath(file)] = names.get("__name__", name)
 
 
 async def talk(security: Security) -> None:
