@@ -253,6 +253,13 @@ class Work:
         self.failed[kind] = error
 
 
+class Files:
+    most, allowed = math.inf, 0
+
+    def allow(self, files):
+        self.allowed = files
+
+
 class Simulation:
     def __init__(
         self, kinds, nodes=8, size=(16, 64 * GIB, 0), walltime=math.inf, loop=None, **more
@@ -264,10 +271,10 @@ class Simulation:
         inbox, leases = Inbox(), Leases()
         self.post = inbox.post
         self.slurm = Slurm(leases, nodes, Size(*size).plus(Size(memory=OWN_MEMORY)), walltime)
-        self.agents, self.work = Agents(self.post), Work(self.post)
+        self.agents, self.work, self.files = Agents(self.post), Work(self.post), Files()
         clerk = Clerk(self.slurm, leases, self.post, settings.start_timeout, self.agents.have_left)
         surveys = Surveys(self.slurm, self.agents.prepare, self.post)
-        self.pool = Pool(settings, inbox, Edges(clerk, surveys, self.agents, self.work))
+        self.pool = Pool(settings, inbox, Edges(clerk, surveys, self.agents, self.work, self.files))
         for kind in settings.first_kinds():
             self.post(events.KindAdded(kind))
         self._tasks = [self.loop.create_task(work) for work in (self.pool.run(), clerk.run())]

@@ -24,6 +24,7 @@ class Want:
     linger: float = 0  # how long a node that it could use is kept empty
     upcoming: int = 0  # workers for tasks that still wait for other tasks
     renew: bool = True
+    rationed: bool = False  # more would be wanted, if the driver could open more files
     at_once: bool = False  # workers go without finishing their tasks
     avoid: frozenset[str] = frozenset()  # nodes where it cannot start
     resting: frozenset[str] = frozenset()  # nodes where it is tried again in a moment

@@ -10,6 +10,16 @@ MOST_NODES = 20_000
 # Where an `adapt()` with no bound stops.
 UNBOUNDED_NODES = 8
 
+# Open files in the driver. A worker has two connections, and two more during a broadcast or while
+# its successor starts. A node has leases, pipes and a login.
+FILES_PER_WORKER = 4
+FILES_PER_NODE = 12
+OWN_FILES = 100
+# Threads that a salloc and its srun count against the user's limit on processes, and the part of
+# that limit which all of them may take.
+SALLOC_THREADS = 8
+SALLOCS_SHARE = 0.25
+
 # The loop looks at everything this often, even if nothing woke it.
 TICK = 0.5
 # How long our code may hold the scheduler's event loop before it lets others run.

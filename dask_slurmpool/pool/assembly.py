@@ -32,6 +32,7 @@ from ..tasks import Tasks
 from .books import Edges
 from .clerk import Clerk
 from .loop import Inbox, Pool
+from .open_files import OpenFiles
 from .surveys import Surveys
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,8 @@ class Assembly:
 
         has_witness = settings.worker_command == DASK_WORKER
         self.work = Workload(scheduler, post, self.inbox.wake, end, has_witness)
-        self._edges = Edges(clerk, Surveys(self._site, agents.prepare, post), agents, self.work)
+        surveys = Surveys(self._site, agents.prepare, post)
+        self._edges = Edges(clerk, surveys, agents, self.work, OpenFiles())
         pool = Pool(settings, self.inbox, self._edges)
         for work in (pool.run(), clerk.run()):
             # With either of them dead, nodes would be paid for and never given back.

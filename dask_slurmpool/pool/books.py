@@ -15,6 +15,7 @@ from ..planning.wishes import Standing
 from ..scheduling.workload import Workload
 from .clerk import Clerk
 from .journal import Journal
+from .open_files import OpenFiles
 from .surveys import Surveys
 
 
@@ -26,6 +27,7 @@ class Edges:
     surveys: Surveys
     agents: Agents
     work: Workload
+    files: OpenFiles
 
 
 class Books:

@@ -16,6 +16,7 @@ from ..planning.kinds import Kind
 from ..planning.ledger import Holdings
 from ..planning.offers import suits
 from ..planning.plan import plan
+from ..planning.rationing import files_for, ration
 from ..planning.setbacks import Fault
 from ..planning.sizes import count
 from ..planning.walltime import Margins, lapsing_kinds
@@ -121,6 +122,8 @@ class Pool:
             max_nodes=settings.max_nodes,
             idle_timeout=settings.idle_timeout,
         )
+        wanted = ration(wanted, self._edges.files.most)
+        self._edges.files.allow(files_for(wanted))
         await breath()
         stuck, acted = [], False
         for action in plan(

@@ -54,6 +54,14 @@ def no_room(stuck: Stuck, holdings: Holdings, local: bool, unbounded: bool) -> N
     )
 
 
+def too_few_files(want: Want) -> NoRoomError:
+    return NoRoomError(
+        f"Kind {want.kind.name!r} stops at {count(want.most, 'worker')}: each keeps connections to "
+        "this process, which may open no more files (`ulimit -Hn`). Use fewer and larger workers, "
+        "or run the driver where that limit is higher, such as inside a job."
+    )
+
+
 def lapsed(standing: Standing) -> NoRoomError:
     return NoRoomError(
         f"The walltime of kind {standing.kind.name!r} has run out and its nodes were not renewed. "

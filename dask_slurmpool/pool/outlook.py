@@ -31,6 +31,8 @@ class Outlook:
         self._lasting = obstacles.Lasting()
         # For each kind that can get no more workers than it has, the reason.
         self.blocked: dict[str, SlurmPoolError] = {}
+        # The same for each kind that can get no more than its share of the driver's open files.
+        self.rationed: dict[str, SlurmPoolError] = {}
 
     def review(
         self,
@@ -42,6 +44,9 @@ class Outlook:
     ) -> None:
         self._lasting.next_round()
         self.blocked = {}
+        self.rationed = {w.kind.name: obstacles.too_few_files(w) for w in wanted if w.rationed}
+        for shortage in self.rationed.values():
+            self._journal.warn(str(shortage), topic="open files")
         for one in stuck:
             self._review_room(one, holdings, wanted, seen, now)
         for name, standing in self._standings.items():

@@ -42,8 +42,8 @@ class Wait:
         )
         self._lasting.next_round()
         if within_reach < self._number:
-            for name, error in blocked.items():
-                if kinds[name].wanted or kinds[name].adaptive:
+            for name, error in (pool.outlook.rationed | blocked).items():
+                if name in kinds and (kinds[name].wanted or kinds[name].adaptive):
                     raise type(error)(*error.args)
             if self._lasting("too few", clock()) >= PATIENCE:
                 adaptive = all(kind.adaptive for kind in kinds.values())

@@ -19,7 +19,7 @@ from ..settings.cluster import Settings
 from ..shell.base import ShellError
 from . import lent, options, parsers, states
 from .client import SlurmClient
-from .salloc import Salloc, lease_step
+from .salloc import Salloc, lease_step, most_sallocs
 from .site import Grant, JobStatus, Progress, Site, Unavailable, Unconfirmed
 
 
@@ -67,7 +67,8 @@ class CommandSite(Site):
 
     async def submit(self, request: Request, lease: str) -> str:
         refusals: list[JobRefusedError] = []
-        for way in list(self._ways):
+        crowded = sum(salloc.running for salloc in self._sallocs.values()) >= most_sallocs()
+        for way in sorted(self._ways, key=lambda way: crowded and way[0] == "salloc"):
             command, ask_memory = way
             if refusals and not ask_memory and not options.objects_to_memory(refusals[-1]):
                 continue

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import re
+import resource
 import shlex
 import time
 from collections import deque
@@ -11,7 +12,7 @@ from collections.abc import Callable
 
 import psutil
 
-from ..planning.tunables import COMMAND_TIMEOUT, TIDY_END
+from ..planning.tunables import COMMAND_TIMEOUT, SALLOC_THREADS, SALLOCS_SHARE, TIDY_END
 from ..settings.cluster import Settings
 from ..shell.base import Process, copy_lines
 from ..shell.local import LocalProcess
@@ -36,6 +37,12 @@ def lease_step(lease: str, nodes: int, settings: Settings) -> list[str]:
     ]
 
 
+def most_sallocs() -> float:
+    """At its limit on processes, the driver could no longer even run scancel."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)
+    return math.inf if limit == resource.RLIM_INFINITY else limit * SALLOCS_SHARE / SALLOC_THREADS
+
+
 class Salloc:
     def __init__(self, process: Process, on_change: Callable[[], None]) -> None:
         self.progress: Progress = "unknown"
@@ -48,6 +55,10 @@ class Salloc:
     @property
     def words(self) -> str:
         return "".join(self._said)
+
+    @property
+    def running(self) -> bool:
+        return not self._listening.done()
 
     @property
     def forgettable(self) -> bool:
@@ -93,7 +104,7 @@ class Salloc:
     def _family(self) -> list[psutil.Process]:
         assert isinstance(self._process, LocalProcess)
         with contextlib.suppress(psutil.Error):
-            if not self._listening.done():
+            if self.running:
                 salloc = psutil.Process(self._process.pid)
                 return [salloc, *salloc.children(recursive=True)]
         return []
