@@ -62,7 +62,8 @@ def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 
 def _note(verdict: Verdict) -> str:
     result = " against ".join(filter(None, (verdict.result, verdict.against)))
-    return f"{result}\nTarget, {verdict.target}: {verdict.outcome.replace('*', '')}\n".lstrip()
+    outcome = verdict.outcome.replace("*", "")
+    return f"{result}\n{outcome and f'Target, {verdict.target}: {outcome}'}\n".lstrip()
 
 
 def chart(results: Results, file: Path) -> None:
