@@ -34,8 +34,10 @@ test-packaging:
 bench:
 	$(SLURM) up
 	$(SLURM) run python -m benchmarks $(ROWS)
+ifndef ROWS
 	$(SLURM) run python -m benchmarks.simulated
 	$(SLURM) run python -m benchmarks.footprint
+endif
 
 clean:
 	$(SLURM) down

@@ -1,13 +1,12 @@
-"""Descriptors, threads and processes on the driver's host, for one node and for four.
+"""Descriptors, threads and processes on the driver's host, for one node and for four."""
 
-python -m benchmarks.footprint
-"""
-
+import click
 import psutil
 
 from .clusters import pool
 
 
+@click.command(help=__doc__)
 def main():
     print(
         "| `submit` | Nodes | Workers | Descriptors | Threads | Child processes | Their threads |"

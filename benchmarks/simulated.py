@@ -4,8 +4,6 @@ Each size runs in a fresh process, on the real clock. Five kinds are scaled to f
 with 100 waiting tasks a node; then they adapt to those tasks for five seconds; then they are scaled
 to half, and to zero. Time is the process's CPU time, the simulation's own included.
 Memory is traced in one run of its own. Dask's scheduler is not part of it.
-
-    python -m benchmarks.simulated
 """
 
 import asyncio
@@ -18,6 +16,7 @@ import tracemalloc
 from statistics import median
 from types import SimpleNamespace
 
+import click
 from distributed.scheduler import TaskPrefix
 
 from dask_slurmpool.planning.adapting import UNLIMITED, Adapt, Demand
@@ -107,13 +106,13 @@ def measure(nodes, trace_memory):
 
 
 def in_fresh_process(*arguments):
-    command = [sys.executable, "-m", "benchmarks.simulated", *map(str, arguments)]
+    command = [sys.executable, "-m", "benchmarks.simulated", "--nodes", *map(str, arguments)]
     return json.loads(subprocess.check_output(command))
 
 
-def main():
+def compare():
     runs = {size: [] for size in SIZES}
-    memory = {size: in_fresh_process(size, "memory") for size in SIZES}
+    memory = {size: in_fresh_process(size, "--memory") for size in SIZES}
     for _ in range(REPEATS):
         for size in SIZES:
             runs[size].append(in_fresh_process(size) | memory[size])
@@ -124,8 +123,15 @@ def main():
         print(f"| {name} | {' | '.join(cells)} | {median(large) / median(small):.1f} |")
 
 
-if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(json.dumps(measure(int(sys.argv[1]), trace_memory="memory" in sys.argv)))
+@click.command(help=__doc__)
+@click.option("--nodes", type=click.IntRange(1), help="Make one run of this size.")
+@click.option("--memory", is_flag=True, help="Trace that run's memory instead of its time.")
+def main(nodes, memory):
+    if nodes:
+        print(json.dumps(measure(nodes, memory)))
     else:
-        main()
+        compare()
+
+
+if __name__ == "__main__":
+    main()

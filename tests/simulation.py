@@ -254,10 +254,14 @@ class Work:
 
 
 class Files:
-    most, allowed = math.inf, 0
+    limit, claimed = math.inf, 0
 
-    def allow(self, files):
-        self.allowed = files
+    @property
+    def most(self):
+        return self.limit
+
+    def claim(self, files):
+        self.claimed = files
 
 
 class Simulation:

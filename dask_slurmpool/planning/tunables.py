@@ -14,7 +14,7 @@ UNBOUNDED_NODES = 8
 # its successor starts. A node has leases, pipes and a login.
 FILES_PER_WORKER = 4
 FILES_PER_NODE = 12
-OWN_FILES = 100
+OWN_FILES = 50
 # Threads that a salloc and its srun count against the user's limit on processes, and the part of
 # that limit which all of them may take.
 SALLOC_THREADS = 8

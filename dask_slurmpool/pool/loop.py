@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 from ..errors import LaunchError, SlurmPoolError
 from ..planning import actions, tunables
-from ..planning.actions import Action, Stuck
+from ..planning.actions import Action, Stuck, Want
 from ..planning.adapting import Adapt
 from ..planning.events import Event
 from ..planning.kinds import Kind
 from ..planning.ledger import Holdings
 from ..planning.offers import suits
 from ..planning.plan import plan
-from ..planning.rationing import files_for, ration
+from ..planning.rationing import files_for, ration, shares
 from ..planning.setbacks import Fault
 from ..planning.sizes import count
 from ..planning.walltime import Margins, lapsing_kinds
@@ -51,10 +51,11 @@ class Pool:
         self._settings, self._inbox, self._edges = settings, inbox, edges
         self.journal = Journal()
         self._books = Books(edges, self.journal, settings.exclusive)
-        self.outlook = Outlook(settings, self._books.standings, self.journal, edges.work)
+        self.outlook = Outlook(settings, self._books.standings, self.journal, edges)
         self.snapshot = Snapshot()
         self._watchers: list[asyncio.Future[None]] = []
         self._own: int | None = None  # the allocation of the user's `job_id`
+        self._shares: dict[str, int] = {}
         self._stopped = False
 
     async def run(self) -> None:
@@ -76,6 +77,7 @@ class Pool:
                         await self._inbox.woken.wait()
         finally:
             self._stopped = True
+            self._edges.files.claim(0)
             self._answer(list(self._watchers))
             self.journal.meter(Holdings(), loop.time())
             self.snapshot = self.outlook.snapshot(Holdings(), [], loop.time())
@@ -122,8 +124,7 @@ class Pool:
             max_nodes=settings.max_nodes,
             idle_timeout=settings.idle_timeout,
         )
-        wanted = ration(wanted, self._edges.files.most)
-        self._edges.files.allow(files_for(wanted))
+        wanted = self._ration(wanted)
         await breath()
         stuck, acted = [], False
         for action in plan(
@@ -146,6 +147,11 @@ class Pool:
         self.journal.meter(holdings, now)
         self.outlook.review(holdings, wanted, seen, [] if acted else stuck, now)
         self.snapshot = self.outlook.snapshot(holdings, wanted, now)
+
+    def _ration(self, wanted: Sequence[Want]) -> list[Want]:
+        self._shares = shares(wanted, self._shares, self._edges.files.most)
+        self._edges.files.claim(files_for(wanted, self._shares))
+        return [ration(want, self._shares[want.kind.name]) for want in wanted]
 
     async def _holdings(self, breath: Breath) -> Holdings:
         holdings = self._books.ledger.holdings()

@@ -54,11 +54,11 @@ def no_room(stuck: Stuck, holdings: Holdings, local: bool, unbounded: bool) -> N
     )
 
 
-def too_few_files(want: Want) -> NoRoomError:
+def too_few_files(want: Want, limit: float) -> NoRoomError:
     return NoRoomError(
-        f"Kind {want.kind.name!r} stops at {count(want.most, 'worker')}: each keeps connections to "
-        "this process, which may open no more files (`ulimit -Hn`). Use fewer and larger workers, "
-        "or run the driver where that limit is higher, such as inside a job."
+        f"Kind {want.kind.name!r} stops at {count(want.most, 'worker')}: more could take the "
+        f"driver past its limit of {limit:.0f} open files (`ulimit -Hn`). Use fewer and larger "
+        "workers, scale another kind down, or run the driver where that limit is higher."
     )
 
 

@@ -10,10 +10,11 @@ from ..planning.ledger import Holdings
 from ..planning.sizes import count
 from ..planning.tunables import LONG_WAIT, PATIENCE
 from ..planning.wishes import Standing
-from ..scheduling.workload import Observation, Workload
+from ..scheduling.workload import Observation
 from ..settings.arguments import DASK_WORKER
 from ..settings.cluster import Settings
 from . import obstacles
+from .books import Edges
 from .journal import Journal
 from .snapshot import KindStatus, Snapshot
 
@@ -24,15 +25,15 @@ class Outlook:
         settings: Settings,
         standings: Mapping[str, Standing],
         journal: Journal,
-        work: Workload,
+        edges: Edges,
     ) -> None:
         self._settings, self._standings = settings, standings
-        self._journal, self._work = journal, work
+        self._journal, self._work, self._files = journal, edges.work, edges.files
         self._lasting = obstacles.Lasting()
         # For each kind that can get no more workers than it has, the reason.
         self.blocked: dict[str, SlurmPoolError] = {}
-        # The same for each kind that can get no more than its share of the driver's open files.
-        self.rationed: dict[str, SlurmPoolError] = {}
+        # For each kind that the driver's open files hold back, its share and the reason.
+        self.rationed: dict[str, tuple[int, SlurmPoolError]] = {}
 
     def review(
         self,
@@ -44,9 +45,7 @@ class Outlook:
     ) -> None:
         self._lasting.next_round()
         self.blocked = {}
-        self.rationed = {w.kind.name: obstacles.too_few_files(w) for w in wanted if w.rationed}
-        for shortage in self.rationed.values():
-            self._journal.warn(str(shortage), topic="open files")
+        self._review_rations(wanted)
         for one in stuck:
             self._review_room(one, holdings, wanted, seen, now)
         for name, standing in self._standings.items():
@@ -82,6 +81,13 @@ class Outlook:
             journal.booked_node_seconds,
             tuple(journal.entries),
         )
+
+    def _review_rations(self, wanted: Sequence[Want]) -> None:
+        self.rationed = {}
+        for want in (want for want in wanted if want.rationed):
+            error = obstacles.too_few_files(want, self._files.limit)
+            self.rationed[want.kind.name] = want.most, error
+            self._journal.warn(str(error), topic=("open files", want.kind.name))
 
     def _review_room(
         self,
@@ -133,6 +139,8 @@ class Outlook:
         kind, census = want.kind, holdings.census
         standing = self._standings[kind.name]
         adapt = standing.wish if isinstance(standing.wish, Adapt) else None
+        # A shared minimum falls to the first kind.
+        first = next(other for other in self._standings.values() if other.wish is standing.wish)
         return KindStatus(
             size=kind.size,
             wanted=want.most if adapt else want.ceiling,  # type: ignore[arg-type]
@@ -141,7 +149,7 @@ class Outlook:
             running=census[kind.name, "running"],
             leaving=census[kind.name, "draining"] + census[kind.name, "stopping"],
             adaptive=adapt is not None,
-            minimum=want.least if adapt else 0,
+            minimum=adapt.minimum.takes(kind) if adapt and first is standing else 0,
             maximum=adapt.maximum.buys(kind) if adapt else math.inf,
             failure=str(standing.setbacks.failure) if standing.setbacks.failure else None,
         )

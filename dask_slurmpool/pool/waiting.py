@@ -36,14 +36,16 @@ class Wait:
         if running + others >= self._number:
             return True
         blocked = {name: error for name, error in pool.outlook.blocked.items() if name in kinds}
+        coming = {name: 0 if name in blocked else kind.wanted for name, kind in kinds.items()}
+        for name in pool.outlook.rationed.keys() & kinds.keys() - blocked.keys():
+            coming[name], blocked[name] = pool.outlook.rationed[name]
         within_reach = others + sum(
-            max(kind.running + kind.starting, 0 if name in blocked else kind.wanted)
-            for name, kind in kinds.items()
+            max(kind.running + kind.starting, coming[name]) for name, kind in kinds.items()
         )
         self._lasting.next_round()
         if within_reach < self._number:
-            for name, error in (pool.outlook.rationed | blocked).items():
-                if name in kinds and (kinds[name].wanted or kinds[name].adaptive):
+            for name, error in blocked.items():
+                if kinds[name].wanted or kinds[name].adaptive:
                     raise type(error)(*error.args)
             if self._lasting("too few", clock()) >= PATIENCE:
                 adaptive = all(kind.adaptive for kind in kinds.values())

@@ -1,46 +1,53 @@
 """Login nodes limit a user's open files and processes."""
 
+import json
 import resource
 
 import psutil
+import pytest
 from support import eventually, live_jobs, queue, start_driver
 
 DRIVER = """
-    import os, resource
+    import contextlib, json, os, re, resource
     from dask_slurmpool import NoRoomError, SlurmCluster
 
-    resource.setrlimit(resource.RLIMIT_NOFILE, (50, {hard}))
-    with SlurmCluster(cores=1, memory="1GiB") as cluster, cluster.get_client() as client:
-        cluster.scale(16)
+    def reach(cluster):
         try:
             cluster.wait_for_workers(16, timeout=60)
         except NoRoomError as error:
-            print(error)
-        else:
-            print("All came.")
-        cluster.wait_for_workers(cluster.ledger.kinds["default"].wanted, timeout=60)
-        print(len(client.run(os.getpid)), len(client.run(os.getpid, nanny=True)))
+            share = re.search(r"stops at (\\d+) .* limit of {hard} open files", str(error))[1]
+            cluster.wait_for_workers(int(share), timeout=60)
+        with cluster.get_client() as client:
+            return min(len(client.run(os.getpid, nanny=nanny)) for nanny in (False, True))
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, ({soft}, {hard}))
+    own = [open(os.devnull) for _ in range({own})]
+    with contextlib.ExitStack() as stack:
+        settings = dict(cores=1, memory="1GiB", scheduler_options=dict(dashboard_address=None))
+        clusters = [stack.enter_context(SlurmCluster(**settings)) for _ in range({pools})]
+        for cluster in clusters:
+            cluster.scale(16)
+        print(json.dumps(list(map(reach, clusters))))
 """
 
 
-def outcome(hard):
-    driver = start_driver(DRIVER.format(hard=hard))
-    with driver:
-        counts = driver.stdout.read().split()
-    assert driver.returncode == 0
+def workers_of_each_pool(soft, hard, own=0, pools=1):
+    with start_driver(DRIVER.format(soft=soft, hard=hard, own=own, pools=pools)) as driver:
+        assert driver.wait() == 0
     eventually(lambda: not live_jobs(), 10, queue)
-    return driver.first_line, counts
+    return json.loads(driver.first_line)
 
 
-def test_the_soft_limit_on_open_files_is_raised():
-    assert outcome(hard=1000) == ("All came.", ["16", "16"])
+@pytest.mark.parametrize(("soft", "own"), [(50, 0), (1024, 980)])
+def test_the_soft_limit_on_open_files_is_raised(soft, own):
+    assert workers_of_each_pool(soft, hard=2000, own=own) == [16]
 
 
-def test_a_pool_stops_short_of_the_hard_limit_and_says_so():
-    words, counts = outcome(hard=150)
-    assert "stops at 10 workers" in words
-    assert "ulimit -Hn" in words
-    assert counts == ["10", "10"]
+@pytest.mark.parametrize(("hard", "own", "pools"), [(100, 0, 1), (1024, 924, 1), (200, 0, 3)])
+def test_pools_stop_short_of_the_hard_limit_and_say_so(hard, own, pools):
+    workers = workers_of_each_pool(hard, hard, own, pools)
+    assert min(workers) >= 1
+    assert 4 <= sum(workers) < 16
 
 
 def test_sbatch_takes_over_before_sallocs_use_up_the_users_processes(make, monkeypatch):

@@ -98,3 +98,11 @@ def test_tasks_fail_only_when_no_room_can_be_made(simulate):
     sim.run(10)
     assert sim.running() == {"small": 8, "large": 1}
     assert not sim.work.failed
+
+
+def test_the_ledger_shows_the_minimum_that_was_given(simulate):
+    sim = simulate()
+    sim.work.demand["large"] = Demand(bytes_held=GIB, holds_data=True)
+    sim.wish(tuple(KINDS), Adapt(minimum=Budget(2, 0, 0)))
+    sim.run(5)
+    assert [kind.minimum for kind in sim.ledger.kinds.values()] == [2, 0]
