@@ -4,7 +4,9 @@ import asyncio
 import importlib
 import json
 import os
+import resource
 import sys
+import threading
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -22,6 +24,7 @@ from tornado.ioloop import PeriodicCallback
 from . import keys
 
 _RUNNING_STATES = frozenset({"executing", "long-running", "cancelled", "resumed"})
+_USUAL_STACK = 8 * 2**20
 
 
 @dataclass
@@ -118,6 +121,8 @@ def main(channel: Connection, output: int, running: int) -> None:
     if isinstance(birth.make, list):
         channel.send(("started", (None, None)))
         os.execv(sys.executable, [sys.executable, *birth.make])
+    if resource.getrlimit(resource.RLIMIT_STACK)[0] == resource.RLIM_INFINITY:
+        threading.stack_size(_USUAL_STACK)  # with no limit, glibc gives tasks' threads only 2 MiB
     sys.path[:] = birth.path
     distributed.protocol.core.pickle = _TolerantPickle  # type: ignore[assignment]
     for name in birth.imports:

@@ -1,11 +1,13 @@
 """What a worker finds around it, with and without an image."""
 
+import ctypes
 import importlib
 import os
 import resource
 import socket
 import subprocess
 import tempfile
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -128,11 +130,22 @@ def test_workers_get_the_drivers_shell_functions_and_umask(make, monkeypatch, re
 def test_the_drivers_limits_raise_a_workers_and_never_lower_them(
     make, request, image, drivers, workers
 ):
+    def stack_of_this_thread():
+        libc, attributes, size = (
+            ctypes.CDLL(None),
+            ctypes.create_string_buffer(128),
+            ctypes.c_size_t(),
+        )
+        libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes)
+        libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        return size.value
+
     before = resource.getrlimit(stack := resource.RLIMIT_STACK)
     request.addfinalizer(partial(resource.setrlimit, stack, before))
     resource.setrlimit(stack, (drivers, before[1]))
     _, client = make(n_workers=1, launcher="ssh", image=image)
     assert client.submit(resource.getrlimit, stack).result()[0] == workers
+    assert client.submit(stack_of_this_thread).result() >= max(workers, 2**23)
 
 
 def test_a_prologue_that_fails_is_reported_and_stops_the_launch_only_if_it_says_so(make):
