@@ -76,7 +76,9 @@ def test_a_pending_job_keeps_its_place_through_a_lull(make, occupy):
     eventually(lambda: len(live_jobs()) == len(NODES))
 
 
-@pytest.mark.parametrize("tasks", [10_000, pytest.param(100_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "tasks", [10_000, pytest.param(100_000, marks=[pytest.mark.long, pytest.mark.timeout(900)])]
+)
 def test_a_flood_of_tiny_tasks_takes_a_node_or_two(make, tasks):
     cluster, client = make()
     cluster.adapt()
