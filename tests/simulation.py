@@ -306,9 +306,6 @@ class Simulation:
         """When Slurm was called."""
         return [at for at, what in self.slurm.calls if at > since and name in (None, what)]
 
-    def told(self, words):
-        return any(words in entry.text for entry in self.ledger.events)
-
     def close(self):
         for task in (tasks := asyncio.all_tasks(self.loop)):
             task.cancel()

@@ -13,6 +13,7 @@ from typing import Any
 
 import dask.config
 
+from ..limits import limit_on
 from ..network.keys import LOADER_VARIABLE
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -41,7 +42,7 @@ class Driver:
     # Those that bash has exported, such as `module`. No shell can set a variable of such a name.
     functions: Mapping[str, str] = field(default_factory=dict, repr=False)
     umask: int = 0o077
-    limits: Mapping[str, int | None] = field(default_factory=dict)  # None is unlimited
+    limits: Mapping[str, float] = field(default_factory=dict)
 
     def refreshed(self) -> "Driver":
         """The driver as it is now. Dask settings that were in force earlier are remembered,
@@ -67,13 +68,8 @@ class Driver:
             ("numpy", "pandas", *(name for name in _IMPORTED_IF_USED if name in sys.modules)),
             {name: text for name, text in os.environ.items() if name.startswith("BASH_FUNC_")},
             umask,
-            {option: _soft_limit(which, unit) for which, (option, unit) in _LIMITS.items()},
+            {option: limit_on(which).soft / unit for which, (option, unit) in _LIMITS.items()},
         )
-
-
-def _soft_limit(which: int, unit: int) -> int | None:
-    soft, _ = resource.getrlimit(which)
-    return None if soft == resource.RLIM_INFINITY else soft // unit
 
 
 def _changed(config: Mapping[str, Any], defaults: Any, prefix: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The shell script that takes a shell on a node as far as the agent's interpreter."""
 
 import inspect
+import math
 import re
 import shlex
 import sys
@@ -117,11 +118,12 @@ def _export(variables: Mapping[str, str]) -> str:
     return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
 
 
-def _raise_limit(option: str, value: int | None) -> str:
+def _raise_limit(option: str, limit: float) -> str:
     """As far as the node allows, and never down: a login node's limits are often the tighter."""
     soft = f"ulimit -S {option}"
-    if value is None:
+    if math.isinf(limit):
         return f"{soft} hard"
+    value = int(limit)
     lower = f'[ "$({soft})" -lt {value} ] 2>/dev/null'  # not so if it says "unlimited"
     return f"if {lower}; then {soft} {value} 2>/dev/null || {soft} hard; fi"
 

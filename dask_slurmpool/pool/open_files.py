@@ -1,11 +1,12 @@
 """The driver's limit on open files. At it, Dask's scheduler spins and nothing can be started."""
 
 import contextlib
-import math
 import resource
 import threading
 
 import psutil
+
+from ..limits import limit_on
 
 _FILES = resource.RLIMIT_NOFILE
 
@@ -23,7 +24,7 @@ class OpenFiles:
 
     @property
     def limit(self) -> float:
-        return _limits()[1]
+        return limit_on(_FILES).hard
 
     @property
     def most(self) -> float:
@@ -41,12 +42,7 @@ class OpenFiles:
 
 
 def _raise_soft_limit(more: int) -> None:
-    soft, hard = _limits()
+    soft, hard = limit_on(_FILES)
     if soft < hard:
         with contextlib.suppress(ValueError):  # macOS has a limit that it does not tell here
             resource.setrlimit(_FILES, (int(min(soft + more, hard)), resource.getrlimit(_FILES)[1]))
-
-
-def _limits() -> tuple[float, ...]:
-    limits = resource.getrlimit(_FILES)
-    return tuple(math.inf if limit == resource.RLIM_INFINITY else limit for limit in limits)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import psutil
 
+from ..limits import limit_on
 from ..planning.tunables import COMMAND_TIMEOUT, SALLOC_THREADS, SALLOCS_SHARE, TIDY_END
 from ..settings.cluster import Settings
 from ..shell.base import Process, copy_lines
@@ -39,8 +40,7 @@ def lease_step(lease: str, nodes: int, settings: Settings) -> list[str]:
 
 def most_sallocs() -> float:
     """At its limit on processes, the driver could no longer even run scancel."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)
-    return math.inf if limit == resource.RLIM_INFINITY else limit * SALLOCS_SHARE / SALLOC_THREADS
+    return limit_on(resource.RLIMIT_NPROC).soft * SALLOCS_SHARE / SALLOC_THREADS
 
 
 class Salloc:

@@ -3,6 +3,7 @@
 import itertools
 
 from simulation import GIB, KINDS
+from support import told
 
 from dask_slurmpool import NoRoomError
 from dask_slurmpool.planning.actions import Load
@@ -18,7 +19,7 @@ def test_new_nodes_at_most_double_and_an_unbounded_adapt_stops_at_eight(simulate
         sim.run(0.1)
         counts.append(len(sim.ledger.allocations))
     assert [count for count, _ in itertools.groupby(counts)] == [1, 2, 4, 8]
-    assert sim.told("stops at 8 nodes")
+    assert told(sim, "stops at 8 nodes")
 
 
 def test_a_minimum_or_a_maximum_lifts_the_cap_of_eight(simulate):

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from support import told
 
 from dask_slurmpool.slurm.site import Unavailable
 
@@ -38,7 +39,7 @@ def test_a_job_that_slurm_has_forgotten_has_ended(simulate):
     sim.do(sim.slurm.end, "1", False)
     sim.run(30)
     assert [held.job_id for held in sim.ledger.held] == ["2"]
-    assert sim.told("Slurm no longer knows it")
+    assert told(sim, "Slurm no longer knows it")
 
 
 def test_a_submission_that_got_no_answer_is_found_and_not_doubled(simulate):
@@ -54,7 +55,7 @@ def test_a_job_whose_grant_cannot_be_read_is_not_paid_for_in_silence(simulate):
     sim.slurm.secretive = True
     sim.wish("small", 2)
     sim.run(20)
-    assert sim.told("waiting for Slurm: Invalid job id")
+    assert told(sim, "waiting for Slurm: Invalid job id")
     sim.run(200)
     assert "cannot be read: Invalid job id" in sim.ledger.kinds["small"].failure
     assert not sim.slurm.jobs

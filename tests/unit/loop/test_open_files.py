@@ -1,6 +1,7 @@
 """The pool stays within the driver's limit on open files."""
 
 import pytest
+from support import told
 
 from dask_slurmpool.planning.adapting import UNLIMITED, Adapt
 
@@ -23,7 +24,7 @@ def test_a_pool_stops_at_the_limit_and_pays_for_no_node_beyond_it(limited):
     sim.run(60)
     assert (sim.running()["small"], sim.ledger.kinds["small"].wanted) == (FIT, 1000)
     assert len(sim.calls("submit")) == len(sim.slurm.jobs) == 13
-    assert sim.told(f"stops at {FIT} workers: more could take the driver past its limit of 1024")
+    assert told(sim, f"stops at {FIT} workers: more could take the driver past its limit of 1024")
 
 
 @pytest.mark.parametrize(("workers", "max_nodes", "running"), [(FIT, None, FIT), (1000, 2, 32)])
@@ -35,7 +36,7 @@ def test_a_pool_that_stays_below_the_limit_hears_nothing_of_it(
     sim.run(60)
     assert sim.running()["small"] == running
     assert 4 * running < sim.files.claimed <= 1024
-    assert not sim.told("open files")
+    assert not told(sim, "open files")
 
 
 def test_a_later_kind_takes_no_worker_from_another_and_grows_as_that_shrinks(limited):
@@ -47,7 +48,7 @@ def test_a_later_kind_takes_no_worker_from_another_and_grows_as_that_shrinks(lim
     sim.wish("large", Adapt(maximum=UNLIMITED._replace(workers=10)))
     sim.run(60)
     assert sim.running() == {"small": FIT, "large": 1}
-    assert sim.told("Kind 'large' stops at 1 worker")
+    assert told(sim, "Kind 'large' stops at 1 worker")
     sim.work.set_tasks("small", 16)
     sim.run(60)
     assert sim.running() == {"small": 16, "large": 10}
@@ -60,7 +61,7 @@ def test_kinds_that_ask_together_split_the_files(limited):
     sim.wish(("small", "large"), 1000)
     sim.run(60)
     assert sim.running() == {"small": 103, "large": 30}
-    assert sim.told("stops at 103 workers")
+    assert told(sim, "stops at 103 workers")
 
 
 def test_renewal_does_not_carry_a_pool_past_the_limit(limited):
