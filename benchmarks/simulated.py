@@ -19,9 +19,8 @@ from types import SimpleNamespace
 import click
 from distributed.scheduler import TaskPrefix
 
-from dask_slurmpool.planning.adapting import UNLIMITED, Adapt, Demand
-from dask_slurmpool.scheduling.demand import RunnableTasks, kind_for
-from dask_slurmpool.scheduling.workload import Observation
+from dask_slurmpool.dask_internals.demand import RunnableTasks, kind_for
+from dask_slurmpool.model.targets import UNLIMITED, Adapt, Demand, Observation
 from tests.simulation import GIB, Simulation
 
 SIZES = (100, 1000)

@@ -2,7 +2,6 @@
 
 from .cluster import SLURMCluster, SlurmCluster
 from .errors import JobRefusedError, LaunchError, NoRoomError, SettingsError, SlurmPoolError
-from .network.keys import connect
 from .settings.kinds import WorkerKind
 
 __all__ = [

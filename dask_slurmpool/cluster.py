@@ -15,20 +15,22 @@ from distributed.core import Status
 from distributed.deploy import Cluster
 from distributed.utils import Log, Logs, NoOpAwaitable
 
-from . import adaptive
+from .client import adaptive, routing
+from .client.connecting import published
+from .client.environment import capture
+from .client.waiting import Wait
+from .dask_internals import departures
 from .errors import SettingsError, SlurmPoolError, nearest
 from .jobqueue import JobQueueCluster
-from .launch.driver import Driver
-from .network import keys, scheduler_setup
-from .planning import events
-from .planning.adapting import Adapt, Budget
-from .planning.kinds import Kind
-from .planning.tunables import MOST_KINDS, MOST_WORKERS
-from .pool.assembly import Assembly
-from .pool.loop import Pool
-from .pool.snapshot import Snapshot
-from .pool.waiting import Wait
-from .scheduling import departures, routing
+from .model import events
+from .model.driver import Driver
+from .model.kinds import Kind
+from .model.snapshot import Snapshot
+from .model.targets import Adapt, Budget
+from .model.tunables import MOST_KINDS, MOST_WORKERS
+from .server.reconciler import Reconciler
+from .server.scheduler import scheduler_arguments
+from .server.server import PoolServer
 from .settings import values
 from .settings.cluster import Settings
 from .settings.kinds import WorkerKind
@@ -87,9 +89,9 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
     ) -> None:
         self._settings = checked = Settings.read({**settings, "n_workers": n_workers}, config_name)
         kinds = checked.first_kinds()
-        options, security = scheduler_setup.prepare(checked)
-        self._assembly = Assembly(checked, security, Driver().refreshed())
-        self._pool: Pool | None = None
+        options, security = scheduler_arguments(checked)
+        self._server = PoolServer(checked, security, capture(Driver()))
+        self._pool: Reconciler | None = None
         self._kinds: dict[str, Kind] = {}
         self._wishes: dict[str, int | Adapt | None] = {}
         self._for_all: Adapt | None = None  # it also covers kinds that are added later
@@ -186,7 +188,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
             self._wish((first.name,), wish)
         if Adaptive is not DaskAdaptive:
             own = Adaptive(self, interval=0, minimum=least, maximum=most, **custom)
-            work = adaptive.follow(own, wish, first.name, self._wishes, self._assembly.inbox.post)
+            work = adaptive.follow(own, wish, first.name, self._wishes, self._server.inbox.post)
             self.loop.add_callback(self._tasks.start, work)
         self._adaptive = adaptive.Adaptation(least, most, lambda: self._stop_adapting(wish))
         return self._adaptive
@@ -227,12 +229,12 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
 
     def job_script(self, kind: str | None = None) -> str:
         """The commands that the pool runs to get a node and to start an agent there."""
-        return self._assembly.job_script(self._kind(kind))
+        return self._server.job_script(self._kind(kind))
 
     @property
     def job_header(self) -> str:
         """The options of the first kind's jobs, as `#SBATCH` lines."""
-        return self._assembly.job_header(self._kind(None))
+        return self._server.job_header(self._kind(None))
 
     @property
     def job_name(self) -> str:
@@ -276,13 +278,13 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         if len(self._kinds) >= MOST_KINDS:
             raise SettingsError(f"A cluster can have {MOST_KINDS} kinds at most.")
         self._kinds[kind.name] = kind
-        self._assembly.inbox.post(events.KindAdded(kind))
+        self._server.inbox.post(events.KindAdded(kind))
 
     def _wish(self, kinds: tuple[str, ...], wish: int | Adapt | None) -> None:
         if wish:
-            self._assembly.means.driver = self._assembly.means.driver.refreshed()
+            self._server.context.driver = capture(self._server.context.driver)
         self._wishes |= dict.fromkeys(kinds, wish)
-        self._assembly.inbox.post(events.Wished(kinds, wish))
+        self._server.inbox.post(events.TargetSet(kinds, wish))
 
     def _stop_adapting(self, wish: Adapt) -> None:
         if self._for_all is wish:
@@ -296,7 +298,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
     def _wait(self, number: int, timeout: float | None, kind: str | None) -> Wait:
         self._require_open()
         assert self._pool
-        return Wait(self._pool, number, kind, timeout, self._assembly.work.running)
+        return Wait(self._pool, number, kind, timeout, self._server.work.running)
 
     async def _wait_for_workers(
         self, n_workers: int = 0, timeout: float | None = None, kind: str | None = None
@@ -314,8 +316,8 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
     async def _open(self) -> None:
         await super()._start()
         try:
-            keys.published.add(self.scheduler_address, self.security)
-            self._pool = await self._assembly.open(self.scheduler, self._close_soon)
+            published.add(self.scheduler_address, self.security)
+            self._pool = await self._server.open(self.scheduler, self._close_soon)
         except BaseException:
             await self._close()
             raise
@@ -333,10 +335,10 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         address = self.scheduler_address
         try:
             await self._tasks.cancel()
-            await self._assembly.close()
+            await self._server.close()
         finally:
             if self.scheduler_comm:
-                keys.published.remove(address)
+                published.remove(address)
                 # Asking over the network would hang on a scheduler that has closed by itself.
                 self.scheduler_comm.terminate = self.scheduler.close
             await super()._close()
@@ -358,7 +360,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         if cluster:
             lines = (f"{time.ctime(entry.time)} {entry.text}" for entry in self.ledger.events)
             logs["Cluster"] = Log("\n".join(lines))
-        for name, text in self._assembly.logs.beyond_dask().items():
+        for name, text in self._server.logs.beyond_dask().items():
             if workers is True or name in (workers or ()):
                 logs[name] = Log(text)
         return logs

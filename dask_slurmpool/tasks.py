@@ -6,7 +6,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from .planning.tunables import STRETCH
+from .model.tunables import STRETCH
 
 logger = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 import logging
 
-from dask_slurmpool.planning.kinds import Kind
-from dask_slurmpool.planning.ledger import Held, Ledger, Node, NodeKey, Request
-from dask_slurmpool.planning.sizes import Size
-from dask_slurmpool.pool.snapshot import Entry, KindStatus
+from dask_slurmpool.model.kinds import Kind
+from dask_slurmpool.model.ledger import Held, Ledger, Node, NodeKey, Request
+from dask_slurmpool.model.sizes import Size
+from dask_slurmpool.model.snapshot import Entry, KindStatus
 from dask_slurmpool.ui.ledger import LedgerView
 
 GIB = 2**30

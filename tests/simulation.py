@@ -8,21 +8,20 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from dask_slurmpool.errors import LaunchError
-from dask_slurmpool.planning import events
-from dask_slurmpool.planning.actions import Load
-from dask_slurmpool.planning.adapting import Batch, Demand
-from dask_slurmpool.planning.ledger import Node
-from dask_slurmpool.planning.offers import NodeClass
-from dask_slurmpool.planning.setbacks import Fault
-from dask_slurmpool.planning.sizes import Size
-from dask_slurmpool.planning.tunables import OWN_MEMORY
-from dask_slurmpool.pool.books import Edges
-from dask_slurmpool.pool.clerk import Clerk
-from dask_slurmpool.pool.loop import Inbox, Pool
-from dask_slurmpool.pool.surveys import Surveys
-from dask_slurmpool.scheduling.workload import Observation
+from dask_slurmpool.model import events
+from dask_slurmpool.model.failures import Fault
+from dask_slurmpool.model.jobs import Grant, JobStatus
+from dask_slurmpool.model.ledger import Node
+from dask_slurmpool.model.offers import NodeClass
+from dask_slurmpool.model.sizes import Size
+from dask_slurmpool.model.targets import Batch, Demand, Load, Observation
+from dask_slurmpool.model.tunables import OWN_MEMORY
+from dask_slurmpool.server.jobs import JobManager
+from dask_slurmpool.server.preflight import Preflight
+from dask_slurmpool.server.reconciler import Inbox, Reconciler
+from dask_slurmpool.server.state import Backends
 from dask_slurmpool.settings.cluster import Settings
-from dask_slurmpool.slurm.site import Grant, JobStatus, Site, Unavailable, Unconfirmed
+from dask_slurmpool.slurm.site import Site, Unavailable, Unconfirmed
 
 GIB = 2**30
 KINDS = {
@@ -167,7 +166,7 @@ class Slurm(Site):
             raise Unavailable("Invalid job id specified")
         return Grant((Node(job.node, self.size),), self.walltime, job.ends_at - now())
 
-    def stillborn(self, job_id):
+    def failed_before_start(self, job_id):
         return ""
 
     async def cancel(self, job_ids):
@@ -205,15 +204,17 @@ class Agents:
             self.kill(key, Fault(LaunchError(f"{key.name} is broken")))
         for name in names:
             if name in self.workers.get(key, ()):
-                self.post(events.Joined(name))
+                self.post(events.WorkerJoined(name))
 
     def kill(self, key, fault=None):
-        self.post(events.Gone(tuple(sorted(self.workers.pop(key))), fault, with_agent=True))
+        self.post(
+            events.WorkerRemoved(tuple(sorted(self.workers.pop(key))), fault, with_agent=True)
+        )
 
     def stop(self, key, name):
         if name in self.workers.get(key, ()):
             self.workers[key].remove(name)
-            self.post(events.Gone((name,)))
+            self.post(events.WorkerRemoved((name,)))
 
     def retime(self, nodes, ends_at):
         pass
@@ -244,7 +245,7 @@ class Work:
         return self.loads.get(name, Load())
 
     def drain(self, name, at_once, deadline):
-        self.post(events.Drained(name))
+        self.post(events.WorkerDrained(name))
 
     def forget(self, names, at_walltime=False):
         pass
@@ -276,9 +277,13 @@ class Simulation:
         self.post = inbox.post
         self.slurm = Slurm(leases, nodes, Size(*size).plus(Size(memory=OWN_MEMORY)), walltime)
         self.agents, self.work, self.files = Agents(self.post), Work(self.post), Files()
-        clerk = Clerk(self.slurm, leases, self.post, settings.start_timeout, self.agents.have_left)
-        surveys = Surveys(self.slurm, self.agents.prepare, self.post)
-        self.pool = Pool(settings, inbox, Edges(clerk, surveys, self.agents, self.work, self.files))
+        clerk = JobManager(
+            self.slurm, leases, self.post, settings.start_timeout, self.agents.have_left
+        )
+        surveys = Preflight(self.slurm, self.agents.prepare, self.post)
+        self.pool = Reconciler(
+            settings, inbox, Backends(clerk, surveys, self.agents, self.work, self.files)
+        )
         for kind in settings.first_kinds():
             self.post(events.KindAdded(kind))
         self._tasks = [self.loop.create_task(work) for work in (self.pool.run(), clerk.run())]
@@ -288,7 +293,7 @@ class Simulation:
         return self.pool.snapshot
 
     def wish(self, kind, wish):
-        self.post(events.Wished((kind,) if isinstance(kind, str) else kind, wish))
+        self.post(events.TargetSet((kind,) if isinstance(kind, str) else kind, wish))
 
     def do(self, action, *arguments):
         """Call something that needs the running loop."""

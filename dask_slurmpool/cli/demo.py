@@ -10,7 +10,7 @@ from dask.system import CPU_COUNT
 from distributed import Client
 
 from ..cluster import SlurmCluster
-from ..planning.sizes import count
+from ..model.sizes import count
 from .options import cluster_options
 
 _LIMIT = 100_000_000

@@ -16,7 +16,7 @@ import click
 import yaml
 
 from ..launch.apptainer import mount
-from ..planning.kinds import Bind
+from ..model.kinds import Bind
 from . import recipe
 
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)

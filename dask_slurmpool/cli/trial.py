@@ -9,13 +9,13 @@ from distributed.comm import get_address_host
 
 from ..errors import JobRefusedError
 from ..launch.launchers import Launcher
-from ..launch.reach import reach
 from ..launch.script import login_shell
-from ..network import routes
-from ..network.leases import LeaseServer
-from ..planning import events
-from ..planning.ledger import Node, Request
-from ..pool.clerk import Clerk
+from ..model import events
+from ..model.ledger import Node, Request
+from ..server.backends import site_backends
+from ..server.jobs import JobManager
+from ..server.leases import LeaseServer
+from ..server.scheduler import primary_address, routes_to
 from ..settings.cluster import Settings
 from ..shell.base import Process, Reply, run
 from ..slurm.site import Unavailable
@@ -56,9 +56,7 @@ class _Leases(LeaseServer):
             self.routes = [host := "127.0.0.1"]
         else:
             host = "0.0.0.0"
-            self.routes = (
-                [get_address_host(contact)] if contact else routes.candidates(routes.primary())
-            )
+            self.routes = [get_address_host(contact)] if contact else routes_to(primary_address())
         await self.open(host, settings.lease_port)
 
     def free_port(self) -> None:
@@ -73,9 +71,9 @@ async def trial(
 ) -> AsyncIterator[Trial]:
     """Raises `LaunchError` if the job ran and found no way back, and otherwise as a pool does."""
     leases, tasks = _Leases(settings.lease_timeout), Tasks()
-    site, launchers, login = reach(settings, leases)
+    site, launchers, login = site_backends(settings, leases)
     news: asyncio.Queue[events.Event] = asyncio.Queue()
-    clerk = Clerk(site, leases, news.put_nowait, settings.start_timeout)
+    clerk = JobManager(site, leases, news.put_nowait, settings.start_timeout)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(login.close)
         stack.push_async_callback(leases.close)

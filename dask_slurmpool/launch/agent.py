@@ -11,17 +11,17 @@ from typing import Any
 from distributed.comm.addressing import unparse_host_port
 
 from ..errors import LaunchError
-from ..network.leases import Lease, LeaseServer
+from ..model.driver import Driver
+from ..model.events import NodeLost, Notice, Post, WorkerCrashed, WorkerRemoved
+from ..model.failures import Fault
+from ..model.kinds import Kind
+from ..model.ledger import Node
 from ..node import boot, lease
 from ..node.protocol import MARK, Booking, encode
-from ..planning.events import Died, Gone, NodeLost, Notice, Post
-from ..planning.kinds import Kind
-from ..planning.ledger import Node
-from ..planning.setbacks import Fault
+from ..server.leases import Lease, LeaseServer
 from ..settings.cluster import Settings
 from ..shell.base import LoginRefused, Process, ShellError, copy_lines, framed, lines
-from . import apptainer, orders, script
-from .driver import Driver
+from . import apptainer, config, script
 from .launchers import Launcher
 from .logs import Logs
 
@@ -31,7 +31,7 @@ _OVERTIME_SECONDS = 5
 
 
 @dataclass
-class Means:
+class LaunchContext:
     """What all the agents of a pool are launched with."""
 
     settings: Settings
@@ -54,9 +54,14 @@ class _StartAgain(Exception):
 
 
 class Agent:
-    def __init__(self, means: Means, job_id: str, node: Node, kind: Kind) -> None:
+    def __init__(self, context: LaunchContext, job_id: str, node: Node, kind: Kind) -> None:
         """It is named after `kind`, and also serves others that have the same software."""
-        self._means, self._job_id, self._node, self._software = means, job_id, node, kind.software
+        self._context, self._job_id, self._node, self._software = (
+            context,
+            job_id,
+            node,
+            kind.software,
+        )
         self.name = f"agent {node.name} {job_id} {kind.name}"
         self.workers: dict[str, Booking] = {}
         self._ends_at = math.inf
@@ -71,7 +76,7 @@ class Agent:
         if self._ready:
             self._ready[0].write(encode({"op": "stop", "name": name}))
         elif self.workers.pop(name, None):
-            self._means.post(Gone((name,)))
+            self._context.post(WorkerRemoved((name,)))
 
     async def flush(self) -> None:
         """Fetch what workers have printed and the agent has not sent yet."""
@@ -90,7 +95,7 @@ class Agent:
         """Returns when the agent has ended, with a fault if it never became ready."""
         objections: list[str] = []
         lasting = True
-        for launcher in list(self._means.launchers):
+        for launcher in list(self._context.launchers):
             try:
                 while True:
                     with contextlib.suppress(_StartAgain):
@@ -102,31 +107,31 @@ class Agent:
         return self._fault("\n".join(objections), lasting=lasting)
 
     async def _run_through(self, launcher: Launcher, objections: list[str]) -> Fault | None:
-        means, settings, software = self._means, self._means.settings, self._software
+        context, settings, software = self._context, self._context.settings, self._software
         try:
             process = await launcher.start(
                 self._job_id, self._node, script.agent_shell(settings, software), software.uses_gpus
             )
         except ShellError as error:
             raise _Unfit(error) from error
-        held = means.leases.grant(self._on_lease_dropped)
+        held = context.leases.grant(self._on_lease_dropped)
         said: deque[str] = deque(maxlen=20)
 
         def log(line: str) -> None:
             if line.strip() == script.PROLOGUE_FAILED:
-                means.post(Notice(f"{line}{''.join(list(said)[-3:])}".strip()))
+                context.post(Notice(f"{line}{''.join(list(said)[-3:])}".strip()))
             said.append(line)
-            means.logs.add(self.name, line)
+            context.logs.add(self.name, line)
 
         errors = asyncio.create_task(copy_lines(process.stderr, log))
         try:
-            driver, node = means.driver, self._node
+            driver, node = context.driver, self._node
             text = script.agent_script(
                 settings, software, driver, self._job_id, node, held.script()
             )
             process.write(framed(text))
             process.write(
-                orders.greeting(settings, software, driver, node, means.keys, means.threaded)
+                config.greeting(settings, software, driver, node, context.keys, context.threaded)
             )
             async for line in lines(process.stdout):
                 if not line:
@@ -165,40 +170,46 @@ class Agent:
             self._send_start(list(self.workers.values()))
 
     def _prefer(self, launcher: Launcher, objections: list[str]) -> None:
-        if objections and self._means.launchers[0] is not launcher:
-            self._means.launchers.sort(key=lambda other: other is not launcher)
-            self._means.post(Notice(f"Using {launcher.name} from now on. {objections[0]}"))
+        if objections and self._context.launchers[0] is not launcher:
+            self._context.launchers.sort(key=lambda other: other is not launcher)
+            self._context.post(Notice(f"Using {launcher.name} from now on. {objections[0]}"))
 
     def _send_start(self, bookings: list[Booking]) -> None:
         if self._ready:
             process, held = self._ready
-            protocol, port = self._means.scheduler
+            protocol, port = self._context.scheduler
             scheduler = f"{protocol}://{unparse_host_port(held.route, port)}"
-            probe = [held.route, self._means.leases.port]
+            probe = [held.route, self._context.leases.port]
             message = {"op": "start", "workers": bookings, "scheduler": scheduler, "probe": probe}
             process.write(encode(message))
 
     def _hear(self, message: dict[str, Any]) -> None:
-        means = self._means
+        context = self._context
         match message:
             case {"op": "output", "name": name, "text": text}:
-                means.logs.add(name, text)
+                context.logs.add(name, text)
             case {"op": "died", "name": name, "address": address, "suspects": suspects}:
                 if name in self.workers:
-                    means.logs.note_death(name)
-                means.post(Died(address, None if suspects is None else frozenset(suspects)))
+                    context.logs.note_death(name)
+                context.post(
+                    WorkerCrashed(address, None if suspects is None else frozenset(suspects))
+                )
             case {"op": "ended", "name": name, "error": error, "lasting": lasting}:
                 del self.workers[name]
-                words = f"Worker {name} {error}. Its log ends:\n{means.logs.tail(name)}"
-                means.logs.retire(name)
-                means.post(Gone((name,), self._fault(words, True, lasting) if error else None))
+                words = f"Worker {name} {error}. Its log ends:\n{context.logs.tail(name)}"
+                context.logs.retire(name)
+                context.post(
+                    WorkerRemoved((name,), self._fault(words, True, lasting) if error else None)
+                )
             case {"op": "flushed"}:
                 self._flushed.set()
             case {"op": "notice", "text": text}:
-                means.post(Notice(text))
+                context.post(Notice(text))
             case {"op": "threaded", "module": module}:
-                means.threaded.add(module)
-                means.post(Notice(f"Importing {module} starts threads, so each worker imports it."))
+                context.threaded.add(module)
+                context.post(
+                    Notice(f"Importing {module} starts threads, so each worker imports it.")
+                )
                 raise _StartAgain
 
     def _explain(self, status: int | None, words: str) -> Fault:
@@ -220,4 +231,4 @@ class Agent:
 
     def _on_lease_dropped(self, node: str, silent: bool) -> None:
         if silent:
-            self._means.post(NodeLost(self._node.key, "it stopped answering"))
+            self._context.post(NodeLost(self._node.key, "it stopped answering"))

@@ -4,29 +4,29 @@ import asyncio
 from collections.abc import Iterable, Sequence
 
 from ..errors import LaunchError
-from ..planning.events import Gone
-from ..planning.kinds import Kind, Software
-from ..planning.ledger import Held, Node, NodeKey, Worker
-from ..planning.setbacks import Fault
-from ..planning.tunables import AGENTS_END
+from ..model.events import WorkerRemoved
+from ..model.failures import Fault
+from ..model.kinds import Kind, Software
+from ..model.ledger import Held, Node, NodeKey, Worker
+from ..model.tunables import AGENTS_END
 from ..settings.kinds import is_remote
 from ..shell.base import Shell, ShellError, run
 from ..tasks import Tasks
-from . import apptainer, orders, script
-from .agent import Agent, Means
+from . import apptainer, config, script
+from .agent import Agent, LaunchContext
 
 
 class Agents:
-    def __init__(self, means: Means, login: Shell) -> None:
+    def __init__(self, context: LaunchContext, login: Shell) -> None:
         """`login` is where images are pulled: unlike nodes, it is likely to reach a registry."""
-        self._means, self._login = means, login
+        self._context, self._login = context, login
         self._agents: dict[NodeKey, dict[Software, tuple[Agent, asyncio.Task[None]]]] = {}
         self._tasks = Tasks()
         self._leaving: set[asyncio.Task[None]] = set()
 
     async def prepare(self, kind: Kind) -> None:
         """Pull the kind's image, before any node is paid for."""
-        image, settings = kind.software.image, self._means.settings
+        image, settings = kind.software.image, self._context.settings
         if not image or not is_remote(image):
             return
         text = script.pull_script(settings, image) + "\0"
@@ -44,7 +44,7 @@ class Agents:
         """
         here = self._agents.setdefault(node.key, {})
         if kind.software not in here:
-            agent = Agent(self._means, held.job_id, node, kind)
+            agent = Agent(self._context, held.job_id, node, kind)
             agent.end_at(held.ends_at)
             task = self._tasks.start(self._run(agent, node.key, kind.software, too_soon))
             here[kind.software] = agent, task
@@ -57,7 +57,7 @@ class Agents:
             found[1].cancel()
 
     def start(self, held: Held, node: Node, kind: Kind, workers: Sequence[Worker]) -> None:
-        self.warm(held, node, kind).start([orders.booking(kind, worker) for worker in workers])
+        self.warm(held, node, kind).start([config.booking(kind, worker) for worker in workers])
 
     def stop(self, node: NodeKey, name: str) -> None:
         for agent, _ in self._agents.get(node, {}).values():
@@ -68,7 +68,7 @@ class Agents:
         """End the kind's agent on that node, with its workers."""
         if found := self._agents.get(node, {}).pop(kind.software, None):
             agent, task = found
-            said = self._means.logs.tail(agent.name)
+            said = self._context.logs.tail(agent.name)
             error = LaunchError(f"{fault.error}\n{said}".strip())
             self._bury(agent, Fault(error, fault.of_kind, fault.lasting))
             task.cancel()
@@ -99,14 +99,14 @@ class Agents:
 
     async def flush(self) -> None:
         """Complete the files in `log_directory`, before the jobs are cancelled."""
-        if self._means.settings.log_directory:
+        if self._context.settings.log_directory:
             agents = (agent for here in self._agents.values() for agent, _ in here.values())
             await asyncio.gather(*(agent.flush() for agent in agents))
 
     async def close(self) -> None:
         """Call it after `leave_all`."""
         await self._tasks.wait()
-        await self._means.logs.close()
+        await self._context.logs.close()
 
     async def _run(self, agent: Agent, node: NodeKey, software: Software, too_soon: bool) -> None:
         try:
@@ -120,13 +120,13 @@ class Agents:
 
     def _bury(self, agent: Agent, fault: Fault | None) -> None:
         self._retire_logs(agent)
-        self._means.post(Gone(tuple(agent.workers), fault, with_agent=True))
+        self._context.post(WorkerRemoved(tuple(agent.workers), fault, with_agent=True))
 
     def _retire_logs(self, agent: Agent) -> None:
         for name in (*agent.workers, agent.name):
-            self._means.logs.retire(name)
+            self._context.logs.retire(name)
 
     async def _disconnect(self, node: NodeKey, agents: list[asyncio.Task[None]]) -> None:
         await asyncio.gather(*agents, return_exceptions=True)
-        for launcher in self._means.launchers:
+        for launcher in self._context.launchers:
             await launcher.forget(node)

@@ -6,7 +6,7 @@ import io
 import shlex
 from pathlib import Path
 
-from ..planning.kinds import Bind, Software
+from ..model.kinds import Bind, Software
 from ..settings.cluster import Settings
 from ..settings.kinds import is_remote
 

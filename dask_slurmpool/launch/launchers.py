@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..planning.ledger import Node, NodeKey
+from ..model.ledger import Node, NodeKey
 from ..shell.base import Process
 from ..shell.local import LocalShell
 from ..shell.ssh import SshShell

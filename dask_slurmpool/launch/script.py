@@ -9,14 +9,14 @@ from collections.abc import Mapping
 
 import dask.config
 
+from ..model.driver import THREAD_VARIABLES, Driver
+from ..model.kinds import Software
+from ..model.ledger import Node
 from ..node import boot
 from ..node.lease import GUARDED
-from ..planning.kinds import Software
-from ..planning.ledger import Node
 from ..settings.cluster import Settings
 from ..shell.base import READ_SCRIPT
 from . import apptainer
-from .driver import THREAD_VARIABLES, Driver
 
 # Exit statuses. The first means that another launcher may do better.
 WRONG_PLACE = 97

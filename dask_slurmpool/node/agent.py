@@ -18,10 +18,10 @@ from distributed.config import get_loop_factory
 from distributed.diskutils import WorkDir, WorkSpace
 from tornado.ioloop import PeriodicCallback
 
-from . import forking, hardware, keys, network, rehearsal, warm, worker
-from .keeper import Keeper, Shared
-from .protocol import Orders
+from . import forking, hardware, keys, network, preload, warm, worker
+from .protocol import AgentConfig
 from .reporting import Reporter, report_now
+from .supervisor import Shared, WorkerSupervisor
 
 # For the Nannies' half alone. Each would measure this same process, and nobody reads the figures.
 _UNMEASURED = {
@@ -32,24 +32,26 @@ _UNMEASURED = {
 }
 
 
-def main(orders: Orders) -> None:
+def main(agent_config: AgentConfig) -> None:
     # From here on, whatever is printed goes to the log and nothing else reads the driver's lines.
     to_driver, from_driver = os.dup(1), os.dup(0)
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
-        warm.import_all(orders)
+        warm.import_all(agent_config)
     except warm.StartsThreads as error:
         report_now(to_driver, "threaded", module=str(error))
         os._exit(0)
-    security = keys.unpack(orders["keys"])
+    security = keys.unpack(agent_config["keys"])
     scratch = _claim_scratch()
-    rubbish, key_arguments = [scratch.dir_path], []
-    if orders["command"] and orders["keys"]:
-        folder = Path(os.path.expandvars(orders["key_directory"] or scratch.dir_path)).expanduser()
-        rubbish.append(tempfile.mkdtemp(dir=folder))
-        key_arguments = _write_keys(orders["keys"], Path(rubbish[-1]))
+    temporary_folders, key_arguments = [scratch.dir_path], []
+    if agent_config["command"] and agent_config["keys"]:
+        folder = Path(
+            os.path.expandvars(agent_config["key_directory"] or scratch.dir_path)
+        ).expanduser()
+        temporary_folders.append(tempfile.mkdtemp(dir=folder))
+        key_arguments = _write_keys(agent_config["keys"], Path(temporary_folders[-1]))
     dask.config.set(
         {
             "distributed.client.security-loader": keys.LOADER,
@@ -62,12 +64,12 @@ def main(orders: Orders) -> None:
         os.close(from_driver)
         worker.main(*arguments)
 
-    rehearsal.rehearse(security)
+    preload.fill_caches(security)
     warm.freeze()
-    forker = forking.Forker(entry, rubbish)
+    forker = forking.Forker(entry, temporary_folders)
     dask.config.set(_UNMEASURED)
     shared = Shared(
-        orders,
+        agent_config,
         forker,
         Reporter(to_driver),
         security,
@@ -75,10 +77,10 @@ def main(orders: Orders) -> None:
         key_arguments,
         hardware.cpus_by_neighbourhood(),
     )
-    asyncio_run(_serve(shared, from_driver, rubbish), loop_factory=get_loop_factory())
+    asyncio_run(_serve(shared, from_driver, temporary_folders), loop_factory=get_loop_factory())
 
 
-async def _serve(shared: Shared, from_driver: int, rubbish: list[str]) -> None:
+async def _serve(shared: Shared, from_driver: int, temporary_folders: list[str]) -> None:
     loop = asyncio.get_running_loop()
     messages: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
     threading.Thread(
@@ -86,17 +88,19 @@ async def _serve(shared: Shared, from_driver: int, rubbish: list[str]) -> None:
         args=(from_driver, lambda message: loop.call_soon_threadsafe(messages.put_nowait, message)),
         daemon=True,
     ).start()
-    loop.add_reader(shared.forker.socket, forking.clean_up, rubbish)  # readable once it is dead
-    loop.add_signal_handler(signal.SIGTERM, forking.clean_up, rubbish)
-    keepers: dict[str, Keeper] = {}
+    loop.add_reader(
+        shared.forker.socket, forking.clean_up, temporary_folders
+    )  # readable once it is dead
+    loop.add_signal_handler(signal.SIGTERM, forking.clean_up, temporary_folders)
+    supervisors: dict[str, WorkerSupervisor] = {}
 
     async def keep(name: str) -> None:
-        await keepers[name].run()
-        del keepers[name]
+        await supervisors[name].run()
+        del supervisors[name]
 
     def check_memory() -> None:  # on one timer: waking costs far more than a check does
-        for keeper in keepers.values():
-            loop.call_soon(keeper.check_memory)
+        for supervisor in supervisors.values():
+            loop.call_soon(supervisor.check_memory)
 
     seconds = parse_timedelta(dask.config.get("distributed.worker.memory.monitor-interval"))
     PeriodicCallback(check_memory, 1000 * seconds).start()
@@ -106,19 +110,21 @@ async def _serve(shared: Shared, from_driver: int, rubbish: list[str]) -> None:
             if message["op"] == "start":
                 _settle_interface(shared, tuple(message["probe"]))
                 for booking in message["workers"]:
-                    keepers[booking["name"]] = Keeper(shared, booking, message["scheduler"])
+                    supervisors[booking["name"]] = WorkerSupervisor(
+                        shared, booking, message["scheduler"]
+                    )
                     group.create_task(keep(booking["name"]))
             elif message["op"] == "flush":
-                for keeper in keepers.values():
-                    keeper.output.flush()
+                for supervisor in supervisors.values():
+                    supervisor.output.flush()
                 shared.report("flushed")
-            elif message["name"] in keepers:
-                keepers[message["name"]].stop()
-        forking.clean_up(rubbish)
+            elif message["name"] in supervisors:
+                supervisors[message["name"]].stop()
+        forking.clean_up(temporary_folders)
 
 
 def _settle_interface(shared: Shared, driver: tuple[str, int]) -> None:
-    options = shared.orders["options"]
+    options = shared.agent_config["options"]
     if (name := options.get("interface")) and (objection := network.objection_to(name, driver)):
         del options["interface"]
         text = f"Workers do not use interface {name!r}: {objection}. They found another route."

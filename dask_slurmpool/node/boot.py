@@ -40,8 +40,8 @@ def load() -> None:
         exec(compile(source, f"{PACKAGE}/{name}.py", "exec"), vars(module))
         if name == "warm":
             # Dask reads some settings as it is imported, which the next modules do.
-            module.configure(second["orders"])
-    module.main(second["orders"])
+            module.configure(second["config"])
+    module.main(second["config"])
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ Entry = Callable[[Connection, int, int], None]
 class Forker:
     """Forks a process on request, and runs `entry(channel, output, running)` in it."""
 
-    def __init__(self, entry: Entry, rubbish: Sequence[str]) -> None:
+    def __init__(self, entry: Entry, temporary_folders: Sequence[str]) -> None:
         self.socket, theirs = socket.socketpair()
         self._spare: socket.socket | None = None
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -42,7 +42,7 @@ class Forker:
             try:
                 _serve(theirs, entry)
             finally:
-                clean_up(rubbish)
+                clean_up(temporary_folders)
         theirs.close()
 
     def fork(self, output: int, running: int) -> Connection:
@@ -67,14 +67,14 @@ class Forker:
         return ours
 
 
-def clean_up(rubbish: Sequence[str]) -> NoReturn:
+def clean_up(temporary_folders: Sequence[str]) -> NoReturn:
     """Kill every descendant, remove their folders, and exit."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     descendants = psutil.Process().children(recursive=True)
     for process in descendants:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    for folder in rubbish:
+    for folder in temporary_folders:
         shutil.rmtree(folder, ignore_errors=True)
     # Slurm sleeps for a second if a step's task ends before the rest of its processes.
     psutil.wait_procs(descendants, _DYING_SECONDS)

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from distributed.core import Status
 
 from .forking import Forker
-from .worker import Birth
+from .worker import SpawnArgs
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,15 @@ class ForkedProcess:
         self,
         forker: Forker,
         output: int,
-        birth: Callable[[], Birth],
+        spawn_args: Callable[[], SpawnArgs],
         on_exit: Callable[[Exit], None],
     ) -> None:
-        self._forker, self._output, self._birth, self._on_exit = forker, output, birth, on_exit
+        self._forker, self._output, self._spawn_args, self._on_exit = (
+            forker,
+            output,
+            spawn_args,
+            on_exit,
+        )
         self.process: Handle | None = None
         self.worker_address: str | None = None
         self.worker_dir: str | None = None
@@ -97,7 +102,7 @@ class ForkedProcess:
             self._channel = self._forker.fork(self._output, self._running.fileno())
             self.process = Handle()
             asyncio.get_running_loop().add_reader(self._channel, self._hear, self.process)
-            self._channel.send(self._birth())
+            self._channel.send(self._spawn_args())
         return await asyncio.shield(self.process.started)
 
     async def kill(self, timeout: float = 5, executor_wait: bool = True, reason: str = "") -> None:

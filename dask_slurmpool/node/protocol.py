@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 MARK = b"\x1edask-slurmpool "
 
 
-class Orders(TypedDict):
+class AgentConfig(TypedDict):
     """What holds for every worker of one agent."""
 
     distributed: str  # the client's version

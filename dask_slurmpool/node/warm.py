@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from . import entropy
 from .boot import UNUSABLE
-from .protocol import Orders
+from .protocol import AgentConfig
 
 # Modules that a worker imports as it starts or runs its first task.
 _WORKER_IMPORTS = (
@@ -36,29 +36,29 @@ def give_up(reason: str) -> NoReturn:
     os._exit(UNUSABLE)
 
 
-def configure(orders: Orders) -> None:
+def configure(agent_config: AgentConfig) -> None:
     """Take on the driver's import path and Dask settings."""
     gc.disable()  # imports make no garbage worth the search; `freeze` turns it on again
-    own = [entry for entry in sys.path if entry and entry not in orders["path"]]
-    sys.path[:] = [os.getcwd(), *orders["path"], *own]  # noqa: PTH109
+    own = [entry for entry in sys.path if entry and entry not in agent_config["path"]]
+    sys.path[:] = [os.getcwd(), *agent_config["path"], *own]  # noqa: PTH109
     try:
         import dask.config
 
-        dask.config.update(dask.config.config, orders["config"])
-        set_here = {k: v for k, v in os.environ.items() if orders["inherited"].get(k) != v}
+        dask.config.update(dask.config.config, agent_config["config"])
+        set_here = {k: v for k, v in os.environ.items() if agent_config["inherited"].get(k) != v}
         dask.config.update(dask.config.config, dask.config.collect_env(set_here))
         with entropy.noting_generators():
             import distributed
     except ImportError as error:
         give_up(f"{sys.executable} cannot run Dask: {error}. Install `distributed` there.")
-    if distributed.__version__.split(".")[:2] != orders["distributed"].split(".")[:2]:
+    if distributed.__version__.split(".")[:2] != agent_config["distributed"].split(".")[:2]:
         give_up(
             f"{sys.executable} has distributed {distributed.__version__}, but the client has "
-            f"{orders['distributed']}. Use a `python` or an `image` with the client's version."
+            f"{agent_config['distributed']}. Use a `python` or an `image` with that version."
         )
 
 
-def import_all(orders: Orders) -> None:
+def import_all(agent_config: AgentConfig) -> None:
     import dask.config
     from distributed.versions import get_versions
 
@@ -70,11 +70,11 @@ def import_all(orders: Orders) -> None:
             if importlib.util.find_spec(name) is None:
                 sys.modules[name] = None  # type: ignore[assignment]
         threads = _threads()
-        for name in (*orders["optional_imports"], *orders["imports"]):
+        for name in (*agent_config["optional_imports"], *agent_config["imports"]):
             try:
                 importlib.import_module(name)
             except Exception:
-                if name in orders["imports"]:
+                if name in agent_config["imports"]:
                     give_up(f"{traceback.format_exc()}`imports` names {name!r}, which failed.")
             if _threads() > threads and _threads_after_a_fork() > threads:
                 raise StartsThreads(name)

@@ -28,7 +28,7 @@ _USUAL_STACK = 8 * 2**20
 
 
 @dataclass
-class Birth:
+class SpawnArgs:
     """What the Nanny sends to a newly forked process."""
 
     env: dict[str, str]
@@ -114,20 +114,20 @@ def main(channel: Connection, output: int, running: int) -> None:
     os.close(output)
     for private in (channel.fileno(), running):
         os.set_inheritable(private, False)
-    birth: Birth = channel.recv()
-    os.environ.update(birth.env)
-    if birth.cpus:
-        os.sched_setaffinity(0, birth.cpus)
-    if isinstance(birth.make, list):
+    spawn_args: SpawnArgs = channel.recv()
+    os.environ.update(spawn_args.env)
+    if spawn_args.cpus:
+        os.sched_setaffinity(0, spawn_args.cpus)
+    if isinstance(spawn_args.make, list):
         channel.send(("started", (None, None)))
-        os.execv(sys.executable, [sys.executable, *birth.make])
+        os.execv(sys.executable, [sys.executable, *spawn_args.make])
     if resource.getrlimit(resource.RLIMIT_STACK)[0] == resource.RLIM_INFINITY:
         threading.stack_size(_USUAL_STACK)  # with no limit, glibc gives tasks' threads only 2 MiB
-    sys.path[:] = birth.path
+    sys.path[:] = spawn_args.path
     distributed.protocol.core.pickle = _TolerantPickle  # type: ignore[assignment]
-    for name in birth.imports:
+    for name in spawn_args.imports:
         importlib.import_module(name)
-    asyncio_run(_run(birth.make, channel, running), loop_factory=get_loop_factory())
+    asyncio_run(_run(spawn_args.make, channel, running), loop_factory=get_loop_factory())
 
 
 async def _run(make: partial[Worker], channel: Connection, running: int) -> None:

@@ -4,69 +4,10 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from .actions import Want
-from .kinds import Kind
-from .tunables import MEMORY_HEADROOM, SCHEDULER_COST
-
-
-class Budget(NamedTuple):
-    """Bounds on workers, their cores and their memory, all of which hold at once."""
-
-    workers: float
-    cores: float
-    memory: float
-
-    def buys(self, kind: Kind, among: int = 1) -> float:
-        """How many workers of `kind` one of `among` equal shares covers."""
-        most = min(have / among / cost for have, cost in zip(self, _cost(kind), strict=True))
-        return most if math.isinf(most) else max(0, math.floor(most))
-
-    def takes(self, kind: Kind) -> int:
-        """How many workers of `kind` reach every one of the bounds."""
-        return max(math.ceil(need / cost) for need, cost in zip(self, _cost(kind), strict=True))
-
-    def less(self, kind: Kind, number: float) -> "Budget":
-        return Budget(*(have - cost * number for have, cost in zip(self, _cost(kind), strict=True)))
-
-
-def _cost(kind: Kind) -> tuple[int, int, int]:
-    return 1, kind.cores, kind.memory_limit
-
-
-NOTHING = Budget(0, 0, 0)
-UNLIMITED = Budget(math.inf, math.inf, math.inf)
-
-
-@dataclass(frozen=True, eq=False)
-class Adapt:
-    """One `adapt()` call. The kinds that follow it share its bounds."""
-
-    minimum: Budget = NOTHING
-    maximum: Budget = UNLIMITED
-    interval: float = 1
-    wait_count: int = 3
-    target_duration: float = 5
-
-
-class Batch(NamedTuple):
-    """Runnable or running tasks of one function."""
-
-    tasks: int
-    duration: float | None  # none until one has finished
-
-
-@dataclass(frozen=True)
-class Demand:
-    batches: Sequence[Batch] = ()
-    bytes_held: int = 0
-    holds_data: bool = False
-    waiting: int = 0  # tasks that cannot run until others have
-
-    @property
-    def tasks(self) -> int:
-        return sum(batch.tasks for batch in self.batches)
+from ..model.kinds import Kind
+from ..model.targets import Adapt, Demand, WorkerTargets
+from ..model.tunables import MEMORY_HEADROOM, SCHEDULER_COST
 
 
 @dataclass
@@ -94,7 +35,7 @@ def adapt(
     settled: Mapping[str, int],
     high_water: Mapping[str, HighWater],
     now: float,
-) -> list[Want]:
+) -> list[WorkerTargets]:
     """Wants for the kinds that follow `wish`. Its minimum falls to the first of them.
 
     `settled` counts workers that have run for a round, so that their tasks' lengths are known
@@ -121,23 +62,25 @@ def adapt(
         worth = min(most[name], max(least[name], min(useful, max(1, 2 * settled[name]))))
         upcoming = int(min(math.ceil(demand[name].waiting / kind.threads), wish.maximum.buys(kind)))
         floor = min(least[name], most[name])
-        wants.append(Want(kind, floor, worth, most[name], keep, ceiling, upcoming=upcoming))
+        wants.append(
+            WorkerTargets(kind, floor, worth, most[name], keep, ceiling, upcoming=upcoming)
+        )
     return wants
 
 
 def workers_for_data(
-    kind: Kind, demand: Mapping[str, Demand], heirs: Sequence[tuple[Kind, int]]
+    kind: Kind, demand: Mapping[str, Demand], recipients: Sequence[tuple[Kind, int]]
 ) -> int:
-    """Workers that `kind` keeps for its data. `heirs` are other kinds' workers that will stay."""
+    """Workers that `kind` keeps for its data. `recipients` are other kinds' that will stay."""
     own = demand[kind.name]
     if not own.holds_data:
         return 0
-    for heir, workers in heirs:
-        both = own.bytes_held + demand[heir.name].bytes_held
+    for recipient, workers in recipients:
+        both = own.bytes_held + demand[recipient.name].bytes_held
         if (
             workers
-            and heir.reads_data_of(kind)
-            and both * MEMORY_HEADROOM <= workers * heir.memory_limit
+            and recipient.reads_data_of(kind)
+            and both * MEMORY_HEADROOM <= workers * recipient.memory_limit
         ):
             return 0
     return max(1, math.ceil(own.bytes_held * MEMORY_HEADROOM / kind.memory_limit))

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .actions import Action, Ask, Drain, Load, Start, Stuck, Want
-from .ledger import LIVE, Holdings, Node, Request
+from ..model.actions import Action, Drain, StartWorkers, Stuck, SubmitJob
+from ..model.ledger import LIVE, Holdings, Node, Request
+from ..model.sizes import Size
+from ..model.targets import Load, WorkerTargets
+from ..model.tunables import QUICK_DRAIN
 from .offers import suits
 from .packing import fill
-from .sizes import Size
-from .tunables import QUICK_DRAIN
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Room:
     request: Request | None
     node: Node | None = None
 
-    def admits(self, want: Want) -> bool:
+    def admits(self, want: WorkerTargets) -> bool:
         kind, request = want.kind, self.request
         if request and request.kind.source != kind.source:
             return False
@@ -30,7 +31,9 @@ class Room:
         assert request
         return suits(kind, request.expected, request.kind.gpu_type)
 
-    def take(self, wants: Sequence[Want], missing: Counter[str]) -> list[tuple[Want, int]]:
+    def take(
+        self, wants: Sequence[WorkerTargets], missing: Counter[str]
+    ) -> list[tuple[WorkerTargets, int]]:
         """Take room for as many as fit, and count them off `missing`."""
         if self.free.cores <= 0:
             return []
@@ -49,7 +52,7 @@ class Growth:
     def __init__(
         self,
         holdings: Holdings,
-        wanted: Sequence[Want],
+        wanted: Sequence[WorkerTargets],
         ending: set[int],
         closing: set[int],
         nodes_per_allocation: int,
@@ -77,15 +80,20 @@ class Growth:
         self._nodes = len(self._fresh) + len(self._queued)
         self._have = _live(self._fresh)
         # Workers on ending nodes do not count: that is what brings their successors.
-        self._firm = Counter({w.kind.name: w.worth - self._have[w.kind.name] for w in wanted})
+        self._firm = Counter(
+            {w.kind.name: w.provision_up_to - self._have[w.kind.name] for w in wanted}
+        )
         self._extra = Counter(
-            {w.kind.name: w.most - max(w.worth, self._have[w.kind.name]) for w in wanted}
+            {
+                w.kind.name: w.fill_up_to - max(w.provision_up_to, self._have[w.kind.name])
+                for w in wanted
+            }
         )
 
     def is_crowded(self) -> bool:
         """Whether some kind could use room that others' workers take up."""
         for want in self._wanted:
-            if (missing := want.most - self._have[want.kind.name]) > 0:
+            if (missing := want.fill_up_to - self._have[want.kind.name]) > 0:
                 rooms = [room.free for room in self._fresh if room.admits(want)]
                 fit = sum(free.holds(want.kind.size) for free in rooms)
                 if fit < missing and (rooms or self._capped(want)):
@@ -108,7 +116,7 @@ class Growth:
                 self.stuck = True
                 yield Stuck(want.kind, missing, want.max_nodes)
 
-    def _capped(self, want: Want) -> bool:
+    def _capped(self, want: WorkerTargets) -> bool:
         return self._nodes >= want.max_nodes
 
     def _start(self, rooms: Sequence[Room], missing: Counter[str]) -> Iterator[Action]:
@@ -116,8 +124,8 @@ class Growth:
             assert room.node
             for want, number in room.take(self._wanted, missing):
                 self.needed.add(room.node.allocation)
-                if room.node.name not in want.resting:
-                    yield Start(room.node.key, want.kind, number)
+                if room.node.name not in want.in_backoff:
+                    yield StartWorkers(room.node.key, want.kind, number)
 
     def _await_room(self, now: float) -> None:
         """Count on room that is a moment away, and on nodes that are in the queue."""
@@ -152,7 +160,7 @@ class Growth:
                     room.take(self._wanted, extra)
                 self._nodes += nodes
                 shares = (offer.expected.minus(r.free).share_of(offer.expected) for r in rooms)
-                yield Ask(request, sum(shares) / nodes)
+                yield SubmitJob(request, sum(shares) / nodes)
                 if offer.guessed:
                     break
 
@@ -173,14 +181,14 @@ class Growth:
                 if names:
                     yield Drain(tuple(names))
 
-    def _evictions(self, room: Room, want: Want) -> list[str] | None:
+    def _evictions(self, room: Room, want: WorkerTargets) -> list[str] | None:
         """Who must leave the node for one worker of `want` to fit; None if that cannot be."""
         assert room.node
         free = room.free.plus(room.node.booked_by("draining", "stopping"))
         names: list[str] = []
         if not free.holds(want.kind.size) and not self._have[want.kind.name]:
             spare = {
-                other.kind.name: self._have[other.kind.name] - max(1, other.least)
+                other.kind.name: self._have[other.kind.name] - max(1, other.min_workers)
                 for other in self._wanted
                 if other.kind.bulk < want.kind.bulk
             }

@@ -2,32 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..errors import NoRoomError
-from .kinds import Kind
-from .ledger import Node
-from .sizes import Size
-from .tunables import OWN_MEMORY
-
-
-@dataclass(frozen=True)
-class NodeClass:
-    """Nodes of one partition that are alike."""
-
-    names: frozenset[str]
-    capacity: Size
-    gpu_type: str | None = None
-    shareable: bool = True
-
-
-@dataclass(frozen=True)
-class Offer:
-    expected: Size
-    too_small: frozenset[str] = frozenset()
-    shareable: bool = False
-    # Where the site does not tell its nodes' sizes, one is asked for, to see.
-    guessed: bool = False
+from ..model.kinds import Kind
+from ..model.ledger import Node
+from ..model.offers import NodeClass, Offer
+from ..model.sizes import Size
+from ..model.tunables import OWN_MEMORY
 
 
 def usable(granted: Size) -> Size:

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 
-from .sizes import Size
+from ..model.sizes import Size
 
 # Mixes that are compared for one node. With many kinds, that leaves only the greedy one.
 _MIXES = 500

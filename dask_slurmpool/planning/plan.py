@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from .actions import Action, Drain, Expire, Load, MarkIdle, Release, Want
+from ..model.actions import Action, Drain, Expire, MarkIdle, Release, StartAgent, StopAgent
+from ..model.ledger import Holdings, Node
+from ..model.targets import Load, WorkerTargets
 from .growing import Growth, Room
-from .ledger import Holdings
 from .shrinking import shrink
 from .walltime import Margins
-from .warming import cool, warm
 
 
 def plan(
     holdings: Holdings,
-    wanted: Sequence[Want],
+    wanted: Sequence[WorkerTargets],
     now: float,
     *,
     margins: Margins,
@@ -31,7 +31,9 @@ def plan(
     ending = {held.id for held in holdings.held if now >= margins.renew_at(held)}
     closing = {held.id for held in holdings.held if now >= margins.drain_at(held)}
     growth = Growth(holdings, wanted, ending, closing, nodes_per_allocation, load)
-    spare = [replace(want, keep=want.needed) for want in wanted if want.keep > want.needed]
+    spare = [
+        replace(want, keep_idle=want.needed) for want in wanted if want.keep_idle > want.needed
+    ]
     if spare and growth.is_crowded():
         # Workers that are only kept in case work comes back give way at once.
         drains = [d for want in spare for d in shrink(holdings, want, ending, closing, load)]
@@ -52,7 +54,11 @@ def plan(
 
 
 def _release(
-    holdings: Holdings, wanted: Sequence[Want], in_use: set[int], closing: set[int], now: float
+    holdings: Holdings,
+    wanted: Sequence[WorkerTargets],
+    in_use: set[int],
+    closing: set[int],
+    now: float,
 ) -> Iterator[Action]:
     nodes = {node.allocation: node for node in holdings.nodes}
     for allocation in holdings.allocations:
@@ -67,3 +73,46 @@ def _release(
             yield Release(allocation.id)
         elif idle_since is None:
             yield MarkIdle(allocation.id, now)
+
+
+def warm(
+    holdings: Holdings, wanted: Sequence[WorkerTargets], ending: set[int]
+) -> Iterator[StartAgent]:
+    """For tasks that still wait for others, on no more held nodes than they could fill."""
+    coming = [w for w in wanted if w.upcoming and w.offer and not holdings.live(w.kind.name)]
+    if not coming:
+        return
+    requests = {held.id: held.request for held in holdings.held}
+    nodes = [node for node in holdings.nodes if node.allocation not in ending]
+    spare = {node.key: _spare_memory(node) for node in nodes if _is_calm(node)}
+    for want in coming:
+        kind, uncovered = want.kind, want.upcoming
+        for node in sorted(nodes, key=lambda node: kind not in node.agents):
+            if uncovered <= 0:
+                break
+            if not Room(node.free, requests[node.allocation], node).admits(want):
+                continue
+            uncovered -= node.capacity.holds(kind.size)
+            if kind not in node.agents and spare.get(node.key, -1) >= kind.size.memory:
+                spare[node.key] -= kind.size.memory
+                yield StartAgent(node.key, kind)
+
+
+def cool(holdings: Holdings, wanted: Sequence[WorkerTargets]) -> Iterator[StopAgent]:
+    """Those that no work is in sight for go first, and of them the largest."""
+    in_sight = {want.kind for want in wanted if want.fill_up_to or want.upcoming}
+    for node in holdings.nodes:
+        if node.idle_agents and node.workers and (spare := _spare_memory(node)) < 0:
+            for kind in sorted(node.idle_agents, key=lambda k: (k in in_sight, -k.size.memory)):
+                if spare < 0:
+                    spare += kind.size.memory
+                    yield StopAgent(node.key, kind)
+
+
+def _spare_memory(node: Node) -> int:
+    return node.free.memory - sum(kind.size.memory for kind in node.idle_agents)
+
+
+def _is_calm(node: Node) -> bool:
+    """Imports must take no time from workers that are starting."""
+    return {state for _, state in node.census} == {"running"}

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from .actions import Drain, Load, Want
-from .ledger import LIVE, Holdings, Node, State
+from ..model.actions import Drain
+from ..model.ledger import LIVE, Holdings, Node, State
+from ..model.targets import Load, WorkerTargets
 
 
 def shrink(
     holdings: Holdings,
-    want: Want,
+    want: WorkerTargets,
     ending: set[int],
     closing: set[int],
     load: Callable[[str], Load],
@@ -29,11 +30,11 @@ def shrink(
     # An ending node's workers go as their successors arrive.
     successors = holdings.census[kind, "running"] - _count(old, kind, ("running",))
     old = [node for node in old if not (want.renew and node.allocation in closing)]
-    relieved = _count(old, kind, LIVE) - max(0, want.keep - successors)
+    relieved = _count(old, kind, LIVE) - max(0, want.keep_idle - successors)
     yield from _choose(holdings, old, kind, relieved, relieved, load)
-    if live > want.keep:
+    if live > want.keep_idle:
         fresh = [node for node in holdings.nodes if node.allocation not in ending]
-        yield from _choose(holdings, fresh, kind, live - want.keep, live - want.ceiling, load)
+        yield from _choose(holdings, fresh, kind, live - want.keep_idle, live - want.hard_max, load)
 
 
 def _choose(

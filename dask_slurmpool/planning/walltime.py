@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from .ledger import Held, Holdings
+from ..model.ledger import Held, Holdings
 
 
 @dataclass(frozen=True)

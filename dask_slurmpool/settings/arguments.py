@@ -16,7 +16,7 @@ import dask.config
 
 from .. import jobqueue  # noqa: F401  It registers the defaults under jobqueue.slurm.
 from ..errors import SettingsError, nearest
-from ..planning.tunables import MOST_NODES, MOST_WORKERS
+from ..model.tunables import MOST_NODES, MOST_WORKERS
 from . import directives, values, worker_args
 
 COMMANDS = ("salloc", "sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo", "apptainer")

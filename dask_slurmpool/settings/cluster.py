@@ -13,9 +13,9 @@ import dask.config
 from distributed.deploy.utils import nprocesses_nthreads
 
 from ..errors import SettingsError
-from ..planning.kinds import Kind, Software
-from ..planning.sizes import Size
-from ..planning.tunables import MOST_NODES
+from ..model.kinds import Kind, Software
+from ..model.sizes import Size
+from ..model.tunables import MOST_NODES
 from . import directives, rest_options, values, worker_args
 from .arguments import DASK_WORKER, Arguments, gather
 from .kinds import WorkerKind, as_worker_kind, is_remote

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ..errors import SettingsError, nearest
-from ..planning.kinds import Bind
+from ..model.kinds import Bind
 from . import directives, values
 from .arguments import MOST_CORES
 

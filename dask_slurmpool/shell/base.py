@@ -5,7 +5,7 @@ import shlex
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from ..planning.tunables import COMMAND_TIMEOUT
+from ..model.tunables import COMMAND_TIMEOUT
 
 # Runs the script that comes first on standard input, up to a NUL, and leaves the rest unread.
 # So a script is on no command line, and never meets a login shell that is not bash.

@@ -9,7 +9,7 @@ from typing import Any
 
 import asyncssh
 
-from ..planning.tunables import SSH_CONNECT_TIMEOUT
+from ..model.tunables import SSH_CONNECT_TIMEOUT
 from . import ssh_config
 from .base import READ_SCRIPT, LoginRefused, Process, ShellError, as_script, framed
 from .forks import keep_from_children

@@ -8,19 +8,22 @@ import shlex
 from collections.abc import Callable, Collection, Mapping
 
 from ..errors import JobRefusedError, SettingsError
-from ..network.leases import LeaseServer
+from ..model.jobs import Grant, JobStatus, Progress
+from ..model.kinds import Kind
+from ..model.ledger import Request
+from ..model.offers import NodeClass
+from ..model.tunables import CLOSE_TIMEOUT
 from ..node.lease import NO_ROUTE, UNREACHED
-from ..planning.kinds import Kind
-from ..planning.ledger import Request
-from ..planning.offers import NodeClass, for_kind
-from ..planning.tunables import CLOSE_TIMEOUT
+from ..planning.offers import for_kind
+from ..server.leases import LeaseServer
 from ..settings import directives
 from ..settings.cluster import Settings
 from ..shell.base import ShellError
-from . import lent, options, parsers, states
+from . import options, parsers
 from .client import SlurmClient
+from .refusals import failed_submission
 from .salloc import Salloc, lease_step, most_sallocs
-from .site import Grant, JobStatus, Progress, Site, Unavailable, Unconfirmed
+from .site import Site, Unavailable, Unconfirmed, check_existing_job
 
 
 class CommandSite(Site):
@@ -43,7 +46,7 @@ class CommandSite(Site):
         self._on_change = on_change
         if not self._settings.on_this_host:
             await self._log_in()
-        await lent.check(self, self._settings.job_id)
+        await check_existing_job(self, self._settings.job_id)
 
     async def _log_in(self) -> None:
         squeue = self._settings.command("squeue")[0]
@@ -115,7 +118,7 @@ class CommandSite(Site):
                 nodes = await self._slurm.ask("scontrol", "--oneliner", "show", "node", names)
         return parsers.grant(job, nodes)
 
-    def stillborn(self, job_id: str) -> str:
+    def failed_before_start(self, job_id: str) -> str:
         if (salloc := self._sallocs.get(job_id)) is None:
             return ""
         if NO_ROUTE not in salloc.words:
@@ -191,4 +194,4 @@ class CommandSite(Site):
             raise Unconfirmed(f"sbatch: {error}") from error
         if found := re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$", reply.stdout, re.M):
             return str(found[-1])
-        raise states.failed_submission(reply.stderr or reply.stdout)
+        raise failed_submission(reply.stderr or reply.stdout)

@@ -11,13 +11,14 @@ from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
 
 from ..errors import JobRefusedError
-from ..planning.kinds import Kind
-from ..planning.ledger import Node, Request
-from ..planning.offers import NodeClass
-from ..planning.sizes import Size
+from ..model.jobs import Grant, JobStatus
+from ..model.kinds import Kind
+from ..model.ledger import Node, Request
+from ..model.offers import NodeClass
+from ..model.sizes import Size
 from ..shell.base import Process, ShellError
 from ..shell.local import LocalShell
-from .site import Grant, JobStatus, Site, Unavailable
+from .site import Site, Unavailable
 
 NODE = "localhost"
 
@@ -51,7 +52,7 @@ class LocalSite(Site):
         node = Node(NODE, self._capacity, gpu_ids=tuple(range(self._capacity.gpus)))
         return Grant((node,), math.inf, math.inf)
 
-    def stillborn(self, job_id: str) -> str:
+    def failed_before_start(self, job_id: str) -> str:
         return ""
 
     async def cancel(self, job_ids: Collection[str]) -> None:

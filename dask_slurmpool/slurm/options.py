@@ -6,8 +6,8 @@ import re
 from ClusterShell.NodeSet import NodeSet
 
 from ..errors import JobRefusedError
-from ..planning.ledger import Request
-from ..planning.tunables import OWN_MEMORY
+from ..model.ledger import Request
+from ..model.tunables import OWN_MEMORY
 from ..settings import directives
 from ..settings.cluster import Settings
 

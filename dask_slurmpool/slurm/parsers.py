@@ -8,11 +8,12 @@ from typing import NamedTuple
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 from ClusterShell.RangeSet import RangeSet
 
-from ..planning.ledger import Node
-from ..planning.offers import NodeClass
-from ..planning.sizes import Size
+from ..model.jobs import Grant, JobStatus
+from ..model.ledger import Node
+from ..model.offers import NodeClass
+from ..model.sizes import Size
 from ..settings.values import hosts
-from .site import Grant, JobStatus, Unavailable
+from .site import Unavailable
 
 # Unsized, so that nothing is cut short. The last field of each may hold anything.
 SQUEUE_FORMAT = "%A|%T|%L|%N|%S|%r|%j"

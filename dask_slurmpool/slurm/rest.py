@@ -8,15 +8,18 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ..errors import JobRefusedError
-from ..planning.kinds import Kind
-from ..planning.ledger import Request
-from ..planning.offers import NodeClass, for_kind
-from ..planning.tunables import COMMAND_TIMEOUT
+from ..model.jobs import Grant, JobStatus, phase_of
+from ..model.kinds import Kind
+from ..model.ledger import Request
+from ..model.offers import NodeClass
+from ..model.tunables import COMMAND_TIMEOUT
+from ..planning.offers import for_kind
 from ..settings import rest_options, values
 from ..settings.cluster import Settings
-from . import lent, options, rest_parsers, states
+from . import options, rest_parsers
+from .refusals import failed_submission
 from .rest_client import BadToken, Rejected, RestClient
-from .site import Grant, JobStatus, Site, Unavailable, Unconfirmed
+from .site import Site, Unavailable, Unconfirmed, check_existing_job
 
 # The API lists everybody's jobs or nodes, or one. Up to this many are asked for one by one.
 _FEW = 16
@@ -39,7 +42,7 @@ class RestSite(Site):
 
     async def open(self, on_change: Callable[[], None]) -> None:
         await self._client.open()
-        await lent.check(self, self._settings.job_id)
+        await check_existing_job(self, self._settings.job_id)
 
     async def survey(self, kind: Kind) -> tuple[NodeClass, ...]:
         partitions, nodes = await self._list("partitions"), await self._list("nodes")
@@ -69,7 +72,7 @@ class RestSite(Site):
             for job in jobs
             if (job_id := str(job["job_id"])) in self._live or self._is_ours(job)
         }
-        self._live = {i for i, s in statuses.items() if states.phase(s.state) != "ended"} - own
+        self._live = {i for i, s in statuses.items() if phase_of(s.state) != "ended"} - own
         return statuses
 
     async def describe(self, job_id: str) -> Grant:
@@ -83,7 +86,7 @@ class RestSite(Site):
                 nodes += (await self._client.call("GET", path))["nodes"]
         return rest_parsers.grant(jobs[0], {node["name"]: node for node in nodes}, now)
 
-    def stillborn(self, job_id: str) -> str:
+    def failed_before_start(self, job_id: str) -> str:
         return ""
 
     async def cancel(self, job_ids: Collection[str]) -> None:
@@ -92,7 +95,7 @@ class RestSite(Site):
                 await self._client.call("DELETE", f"job/{job_id}")
             except Rejected:
                 statuses = [rest_parsers.status(job, 0) for job in await self._job(job_id)]
-                if any(states.phase(status.state) != "ended" for status in statuses):
+                if any(phase_of(status.state) != "ended" for status in statuses):
                     raise
             self._live.discard(job_id)
 
@@ -124,7 +127,7 @@ class RestSite(Site):
             self._unsure_until = before
             raise JobRefusedError(str(error)) from None
         except Rejected as error:
-            failure = states.failed_submission(str(error))
+            failure = failed_submission(str(error))
             if isinstance(failure, JobRefusedError) and _NO_REASON in str(error):
                 failure = JobRefusedError(f"{failure}\n{_FILTERED}")
             if not isinstance(failure, Unconfirmed):

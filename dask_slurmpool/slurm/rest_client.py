@@ -17,7 +17,7 @@ from tornado.httpclient import HTTPClientError
 from tornado.simple_httpclient import SimpleAsyncHTTPClient
 
 from ..errors import SettingsError
-from ..planning.tunables import COMMAND_TIMEOUT
+from ..model.tunables import COMMAND_TIMEOUT
 from .site import Unavailable, Unconfirmed
 
 logger = logging.getLogger(__name__)

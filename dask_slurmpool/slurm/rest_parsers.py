@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..planning.offers import NodeClass
-from ..planning.sizes import Size
+from ..model.jobs import Grant, JobStatus, phase_of
+from ..model.offers import NodeClass
+from ..model.sizes import Size
 from ..settings.values import hosts
-from . import parsers, states
-from .site import Grant, JobStatus, Unavailable
+from . import parsers
+from .site import Unavailable
 
 Json = Mapping[str, Any]
 _NO_VALUE = 0xFFFFFFFE  # Slurm's "not set", and one more is "infinite"
@@ -19,7 +20,7 @@ _NO_VALUE = 0xFFFFFFFE  # Slurm's "not set", and one more is "infinite"
 def status(job: Json, now: float) -> JobStatus:
     state = _state(job)
     start, reason = _number(job.get("start_time")), job.get("state_reason") or "None"
-    waiting = states.phase(state) == "pending"
+    waiting = phase_of(state) == "pending"
     return JobStatus(
         state,
         None if waiting else _time_left(job, now),
@@ -99,7 +100,7 @@ def _state(job: Json) -> str:
     """As squeue has it: a flag such as CONFIGURING or COMPLETING hides the base state."""
     if isinstance(words := job["job_state"], str):
         return words
-    return str(next((word for word in words[1:] if states.phase(word) != "unknown"), words[0]))
+    return str(next((word for word in words[1:] if phase_of(word) != "unknown"), words[0]))
 
 
 def _time_left(job: Json, now: float) -> float:

@@ -13,12 +13,13 @@ from collections.abc import Callable
 import psutil
 
 from ..limits import limit_on
-from ..planning.tunables import COMMAND_TIMEOUT, SALLOC_THREADS, SALLOCS_SHARE, TIDY_END
+from ..model.jobs import Progress
+from ..model.tunables import COMMAND_TIMEOUT, SALLOC_THREADS, SALLOCS_SHARE, TIDY_END
 from ..settings.cluster import Settings
 from ..shell.base import Process, copy_lines
 from ..shell.local import LocalProcess
-from . import states
-from .site import Progress, Unavailable
+from .refusals import failed_submission
+from .site import Unavailable
 
 _JOB_ID = re.compile(r"(?:Pending|Granted) job allocation (\d+)")
 # salloc says the second only if it had to wait for the nodes.
@@ -75,7 +76,7 @@ class Salloc:
             return job_id
         answered = self._job_id.done()
         await self._process.end()
-        error = states.failed_submission(self.words)
+        error = failed_submission(self.words)
         if answered and not isinstance(error, Unavailable):
             raise error
         # Never `Unconfirmed`: a job whose salloc has gone is of no use, and is cancelled.

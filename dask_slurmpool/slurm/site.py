@@ -1,15 +1,13 @@
 """What the pool asks of a site, and what a site answers."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
-from ..planning.kinds import Kind
-from ..planning.ledger import Node, Request
-from ..planning.offers import NodeClass
-
-# How far a job is known to have come: it has nodes; their prologs have run.
-Progress = Literal["unknown", "granted", "ready"]
+from ..errors import SettingsError
+from ..model.jobs import Grant, JobStatus, Progress, phase_of
+from ..model.kinds import Kind
+from ..model.ledger import Request
+from ..model.offers import NodeClass
 
 
 class Unavailable(Exception):
@@ -18,24 +16,6 @@ class Unavailable(Exception):
 
 class Unconfirmed(Unavailable):
     """A submission got no answer, so the job may exist and may run."""
-
-
-@dataclass(frozen=True)
-class JobStatus:
-    state: str  # Slurm's word
-    time_left: float | None = None  # none where Slurm does not say
-    nodes: frozenset[str] = frozenset()
-    reason: str = ""
-    expected_start: str = ""
-
-
-@dataclass(frozen=True)
-class Grant:
-    """A running job. Each node's capacity is what Slurm granted, before our own needs."""
-
-    nodes: tuple[Node, ...]
-    walltime: float
-    time_left: float
 
 
 class Site(Protocol):
@@ -66,7 +46,7 @@ class Site(Protocol):
         """The job's lease has come. Make sure that it outlives the driver's host."""
         return
 
-    def stillborn(self, job_id: str) -> str:
+    def failed_before_start(self, job_id: str) -> str:
         """The job got nodes, and ended without its lease. Returns what it printed, if known."""
 
     async def cancel(self, job_ids: Collection[str]) -> None: ...
@@ -76,3 +56,16 @@ class Site(Protocol):
 
     async def close(self) -> None:
         """Cancel every job of the pool, known or not."""
+
+
+async def check_existing_job(site: Site, job_id: int | None) -> None:
+    """A mistyped id must not be taken for a job that has ended, and new nodes paid for."""
+    if job_id is None:
+        return
+    try:
+        status = (await site.query()).get(str(job_id))
+    except Unavailable:
+        return  # the pool will ask again
+    if status is None or phase_of(status.state) == "ended":
+        found = f"is {status.state}" if status else "is no job of yours that Slurm knows"
+        raise SettingsError(f"job_id={job_id} {found}. Give one that is running or queued.")

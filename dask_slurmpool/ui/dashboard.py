@@ -8,7 +8,7 @@ from distributed import Scheduler
 from distributed.comm import get_address_host
 from tornado import web
 
-from ..pool.snapshot import Snapshot
+from ..model.snapshot import Snapshot
 from . import html, links, metrics
 from .view import view
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..pool.snapshot import Snapshot
+from ..model.snapshot import Snapshot
 from . import html, text
 from .view import view
 

@@ -7,8 +7,8 @@ from typing import Any
 import dask.config
 from tornado import web
 
-from ..planning.sizes import Size
-from ..pool.snapshot import Snapshot
+from ..model.sizes import Size
+from ..model.snapshot import Snapshot
 
 DASKS_ROUTE = "distributed.http.scheduler.prometheus"
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..planning.sizes import count
-from ..pool.snapshot import Snapshot
+from ..model.sizes import count
+from ..model.snapshot import Snapshot
 from . import html
 from .text import printable
 from .view import duration

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 from dask.utils import format_bytes
 
-from ..planning.ledger import Held, Node, Pending
-from ..planning.sizes import Size, count
-from ..pool.snapshot import Entry, KindStatus, Snapshot
+from ..model.ledger import Held, Node, Pending
+from ..model.sizes import Size, count
+from ..model.snapshot import Entry, KindStatus, Snapshot
 
 # With more nodes than this, those that are booked alike share a row.
 MOST_ROWS = 12

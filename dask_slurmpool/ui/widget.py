@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from distributed.core import Status
 
 from ..errors import SlurmPoolError
-from ..planning.tunables import MOST_WORKERS
-from ..pool.snapshot import KindStatus, Snapshot
+from ..model.snapshot import KindStatus, Snapshot
+from ..model.tunables import MOST_WORKERS
 from . import html
 from .view import view
 

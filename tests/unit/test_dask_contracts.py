@@ -32,9 +32,9 @@ from distributed.diskutils import WorkSpace
 from distributed.protocol.serialize import ToPickle
 
 from dask_slurmpool import SlurmCluster
-from dask_slurmpool.network.keys import make
+from dask_slurmpool.dask_internals import blame
 from dask_slurmpool.node.keys import hardened
-from dask_slurmpool.scheduling import blame
+from dask_slurmpool.server.keys import make
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from dask_slurmpool import SettingsError
-from dask_slurmpool.planning.ledger import Request
+from dask_slurmpool.model.ledger import Request
 from dask_slurmpool.settings import directives
 from dask_slurmpool.settings.cluster import Settings
 from dask_slurmpool.slurm.options import job_options

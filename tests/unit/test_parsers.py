@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dask_slurmpool.planning.sizes import Size
+from dask_slurmpool.model.sizes import Size
 from dask_slurmpool.slurm import parsers, rest_parsers
 from dask_slurmpool.slurm.site import Unavailable
 

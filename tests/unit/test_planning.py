@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_slurmpool.planning import actions
-from dask_slurmpool.planning.actions import Load, Want
-from dask_slurmpool.planning.kinds import Kind
-from dask_slurmpool.planning.ledger import Held, Ledger, Node
-from dask_slurmpool.planning.offers import Offer
+from dask_slurmpool.model import actions
+from dask_slurmpool.model.kinds import Kind
+from dask_slurmpool.model.ledger import Held, Ledger, Node
+from dask_slurmpool.model.offers import Offer
+from dask_slurmpool.model.sizes import Size
+from dask_slurmpool.model.targets import Load, WorkerTargets
 from dask_slurmpool.planning.plan import plan
-from dask_slurmpool.planning.sizes import Size
 from dask_slurmpool.planning.walltime import Margins
 
 NODE = Size(16, 64, 2)
@@ -29,7 +29,7 @@ def kinds_of(*sizes):
 def settle(ledger, kinds, numbers, load=lambda name: Load(), **limits):
     """Plan and act, with everything granted at once, until there is nothing left to do."""
     wanted = [
-        replace(Want.exactly(kind, number), offer=Offer(NODE), **limits)
+        replace(WorkerTargets.exactly(kind, number), offer=Offer(NODE), **limits)
         for kind, number in zip(kinds, numbers, strict=True)
     ]
     asked = 0
@@ -39,16 +39,16 @@ def settle(ledger, kinds, numbers, load=lambda name: Load(), **limits):
             return asked
         for step in steps:
             match step:
-                case actions.Ask(request):
+                case actions.SubmitJob(request):
                     asked += 1
                     number = ledger.ask(request, 0).id
                     node = Node("n", NODE, allocation=number)
                     ledger.enter(Held(number, request, str(number), ("n",)), [node])
-                case actions.Start(key, kind, number):
+                case actions.StartWorkers(key, kind, number):
                     ledger.move([w.name for w in ledger.book(key, kind, number, 0)], "running", 0)
                 case actions.Drain(names):
                     ledger.unbook(names)
-                case actions.Cool(key, kind):
+                case actions.StopAgent(key, kind):
                     ledger.note_agent(key, kind, there=False)
                 case actions.Release(allocation):
                     assert not ledger.remove_node(ledger.nodes_of(allocation)[0].key).workers

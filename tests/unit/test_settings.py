@@ -12,9 +12,9 @@ from dask_jobqueue.core import Job
 from dask_jobqueue.slurm import SLURMJob
 
 from dask_slurmpool import SettingsError, SlurmCluster
-from dask_slurmpool.network import scheduler_setup
-from dask_slurmpool.planning import tunables
-from dask_slurmpool.planning.sizes import Size
+from dask_slurmpool.model import tunables
+from dask_slurmpool.model.sizes import Size
+from dask_slurmpool.server.scheduler import scheduler_arguments
 from dask_slurmpool.settings.arguments import Arguments
 from dask_slurmpool.settings.cluster import Settings
 
@@ -161,7 +161,7 @@ def test_a_mistake_is_named_before_anything_starts(arguments, words):
     with pytest.raises(SettingsError, match=words):
         settings = read(**SMALL | arguments)
         settings.first_kinds()
-        scheduler_setup.prepare(settings)
+        scheduler_arguments(settings)
 
 
 def test_more_kinds_than_the_limit_are_refused_at_once():

@@ -1,7 +1,8 @@
 import pytest
 
 from dask_slurmpool import JobRefusedError
-from dask_slurmpool.slurm import states
+from dask_slurmpool.model.jobs import never_starts, phase_of
+from dask_slurmpool.slurm.refusals import failed_submission
 from dask_slurmpool.slurm.site import Unavailable, Unconfirmed
 
 
@@ -17,21 +18,21 @@ from dask_slurmpool.slurm.site import Unavailable, Unconfirmed
     ],
 )
 def test_only_a_word_that_means_so_ends_a_job(state, phase):
-    assert states.phase(state) == phase
+    assert phase_of(state) == phase
 
 
 @pytest.mark.parametrize(
     "reason", ["PartitionTimeLimit", "QOSMaxWallDurationPerJobLimit", "DependencyNeverSatisfied"]
 )
 def test_a_limit_on_the_job_itself_never_lifts(reason):
-    assert states.never_starts(reason)
+    assert never_starts(reason)
 
 
 @pytest.mark.parametrize(
     "reason", ["", "Resources", "Priority", "QOSMaxJobsPerUserLimit", "QOSMaxCpuPerUserLimit"]
 )
 def test_a_wait_for_other_jobs_may_end(reason):
-    assert not states.never_starts(reason)
+    assert not never_starts(reason)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,6 @@ def test_a_wait_for_other_jobs_may_end(reason):
     ],
 )
 def test_a_failed_submission_is_final_only_if_slurm_objects_to_the_job(words, error):
-    found = states.failed_submission(words)
+    found = failed_submission(words)
     assert type(found) is error
     assert words in str(found)

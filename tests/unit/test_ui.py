@@ -9,8 +9,8 @@ import dask.config
 import pytest
 from made_up_pools import pool
 
-from dask_slurmpool.planning.ledger import Node
-from dask_slurmpool.pool.snapshot import Entry
+from dask_slurmpool.model.ledger import Node
+from dask_slurmpool.model.snapshot import Entry
 from dask_slurmpool.ui import links, progress, view
 from dask_slurmpool.ui.ledger import LedgerView
 

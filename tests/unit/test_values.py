@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_slurmpool import SettingsError, WorkerKind
-from dask_slurmpool.planning.kinds import Bind
+from dask_slurmpool.model.kinds import Bind
 from dask_slurmpool.settings import values
 
 

@@ -9,7 +9,7 @@ from docker_slurm import NODES
 from support import IMAGES, eventually, live_jobs, nodes, queue, running, sh, told
 
 from dask_slurmpool import JobRefusedError, LaunchError, NoRoomError, SlurmCluster, SlurmPoolError
-from dask_slurmpool.planning.tunables import OWN_MEMORY
+from dask_slurmpool.model.tunables import OWN_MEMORY
 
 
 def test_held_nodes_are_filled_before_another_is_taken(make):

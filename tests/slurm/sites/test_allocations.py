@@ -13,7 +13,7 @@ from docker_slurm import power_off, processes_of_user
 from support import eventually, live_jobs, nodes, running, sh
 
 from dask_slurmpool import SlurmPoolError
-from dask_slurmpool.planning.tunables import OWN_MEMORY
+from dask_slurmpool.model.tunables import OWN_MEMORY
 
 PREAMBLE = """
 import json, os, socket, subprocess

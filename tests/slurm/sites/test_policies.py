@@ -8,7 +8,7 @@ from docker_slurm import ANNEX_NODE, NODES, processes_of_user, site_policy, ssh_
 from support import IMAGES, eventually, live_jobs, nodes, queue, sh, start_driver, told
 
 from dask_slurmpool import JobRefusedError, LaunchError
-from dask_slurmpool.planning.tunables import OWN_MEMORY
+from dask_slurmpool.model.tunables import OWN_MEMORY
 
 MIB = 2**20
 

@@ -8,8 +8,8 @@ from docker_slurm import REST_URL, site_policy
 from support import eventually, live_jobs, nodes, sh
 
 from dask_slurmpool import JobRefusedError, SettingsError, SlurmCluster
-from dask_slurmpool.planning.sizes import Size
-from dask_slurmpool.planning.tunables import OWN_MEMORY
+from dask_slurmpool.model.sizes import Size
+from dask_slurmpool.model.tunables import OWN_MEMORY
 from dask_slurmpool.slurm import rest_client
 
 

@@ -6,8 +6,7 @@ from simulation import GIB, KINDS
 from support import told
 
 from dask_slurmpool import NoRoomError
-from dask_slurmpool.planning.actions import Load
-from dask_slurmpool.planning.adapting import UNLIMITED, Adapt, Budget, Demand
+from dask_slurmpool.model.targets import UNLIMITED, Adapt, Budget, Demand, Load
 
 
 def test_new_nodes_at_most_double_and_an_unbounded_adapt_stops_at_eight(simulate):

@@ -3,7 +3,7 @@
 import pytest
 from simulation import GIB
 
-from dask_slurmpool.planning.adapting import Adapt, Demand
+from dask_slurmpool.model.targets import Adapt, Demand
 
 
 def test_agents_start_before_a_jobs_lease_and_workers_only_after_it(simulate):

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from simulation import KINDS, Simulation
 
 from dask_slurmpool import JobRefusedError
-from dask_slurmpool.planning.adapting import UNLIMITED, Adapt
+from dask_slurmpool.model.targets import UNLIMITED, Adapt
 from dask_slurmpool.slurm.site import Unavailable
 
 

@@ -3,7 +3,7 @@
 import pytest
 from support import told
 
-from dask_slurmpool.planning.adapting import UNLIMITED, Adapt
+from dask_slurmpool.model.targets import UNLIMITED, Adapt
 
 FIT = 205  # in 1,024 files: 50 for the pool, 4 for each worker and 12 for every 16
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dask_slurmpool.planning.adapting import Adapt, Budget
+from dask_slurmpool.model.targets import Adapt, Budget
 
 
 def test_a_successor_comes_before_the_walltime_and_may_exceed_max_nodes(simulate):

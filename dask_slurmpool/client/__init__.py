@@ -1,0 +1,1 @@
+"""What belongs in the user's process: routing, connecting, waiting, and its environment."""

@@ -1,0 +1,75 @@
+"""Capture the driver's variables, paths, limits and Dask settings, for its workers."""
+
+import contextlib
+import json
+import os
+import re
+import resource
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import dask.config
+
+from ..limits import limit_on
+from ..model.driver import THREAD_VARIABLES, Driver
+from .connecting import LOADER_VARIABLE
+
+# Variables that describe the driver's own job, host or terminal.
+_NOT_INHERITED = re.compile(
+    r"(SLURM|SLURMD|SRUN|SBATCH|SALLOC|PMI|PMIX|SSH|JPY|TMUX|BASH|XDG_SESSION)(_.*)?"
+    r"|HOST|HOSTNAME|TERM|COLORTERM|COLUMNS|LINES|STY|PS[1-4]|PROMPT_COMMAND|DISPLAY|XAUTHORITY"
+    r"|XDG_RUNTIME_DIR|DBUS_SESSION_BUS_ADDRESS|MPLBACKEND|PWD|OLDPWD|SHLVL|_|SHELLOPTS|BASHOPTS"
+    r"|TMOUT|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+    rf"|{LOADER_VARIABLE}|{'|'.join(THREAD_VARIABLES)}"
+)
+_NOT_SENT = ("scheduler", "shuffle", "jobqueue", "labextension", "distributed.comm.tls")
+# Dask's own modules that take a worker longest to import. If the driver has, it will need them.
+_IMPORTED_IF_USED = ("dask.array", "dask.bag", "dask.dataframe")
+# The limits that people raise for their work, with the option and the unit of `ulimit`.
+_LIMITS = {resource.RLIMIT_NOFILE: ("-n", 1), resource.RLIMIT_STACK: ("-s", 1024)}
+
+
+def capture(earlier: Driver) -> Driver:
+    """The driver as it is now. Dask settings that were in force earlier are remembered,
+    since people set them in a block around the cluster's creation.
+    """
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name.isidentifier() and name.isascii() and not _NOT_INHERITED.fullmatch(name)
+    }
+    if "SLURM_JOB_ID" in os.environ:
+        environment.pop("TMPDIR", None)
+    directory = earlier.directory
+    with contextlib.suppress(FileNotFoundError):
+        directory = str(Path.cwd())
+    changed = _changed(dask.config.config, dask.config.merge(*dask.config.defaults), "")
+    os.umask(umask := os.umask(0o077))  # only setting it tells what it was
+    return Driver(
+        directory,
+        environment,
+        tuple(os.path.abspath(entry) for entry in sys.path if entry),  # noqa: PTH100
+        dask.config.merge(earlier.config, changed),
+        ("numpy", "pandas", *(name for name in _IMPORTED_IF_USED if name in sys.modules)),
+        {name: text for name, text in os.environ.items() if name.startswith("BASH_FUNC_")},
+        umask,
+        {option: limit_on(which).soft / unit for which, (option, unit) in _LIMITS.items()},
+    )
+
+
+def _changed(config: Mapping[str, Any], defaults: Any, prefix: str) -> dict[str, Any]:
+    """The settings that are not the defaults and can travel as JSON."""
+    found = {}
+    for key, value in config.items():
+        default = defaults.get(key, ...) if isinstance(defaults, Mapping) else ...
+        if f"{prefix}{key}" in _NOT_SENT:
+            continue
+        if isinstance(value, Mapping):
+            if inner := _changed(value, default, f"{prefix}{key}."):
+                found[key] = inner
+        elif type(value) is not type(default) or value != default:
+            with contextlib.suppress(TypeError, ValueError):
+                found[key] = json.loads(json.dumps(value))
+    return found

@@ -1,0 +1,133 @@
+"""Which tasks could run now, kept up to date as they change, so that reading it is cheap."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler, SchedulerPlugin
+from distributed.scheduler import TaskPrefix, TaskState
+
+from ..model.kinds import Kind
+from ..model.targets import Batch
+
+_RUNNABLE = frozenset({"no-worker", "queued", "processing"})
+_SILENCE_SECONDS = 2
+
+Needs = tuple[tuple[str, float], ...]
+
+
+@dataclass(slots=True)
+class Bucket:
+    """Runnable tasks of one function that need the same resources."""
+
+    needs: Needs
+    prefix: TaskPrefix
+    keys: set[Key] = field(default_factory=set)
+    # Dask's own average follows the last few tasks, so that one slow task would buy a node.
+    finished: int = 0
+    seconds: float = 0
+    finished_at: float = 0
+
+    @property
+    def duration(self) -> float | None:
+        if not self.finished:
+            return self.prefix.duration_average if self.prefix.duration_average >= 0 else None
+        # If none has finished for a while, those that run now are at least that long.
+        silence = time.monotonic() - self.finished_at
+        return max(self.seconds / self.finished, silence if silence > _SILENCE_SECONDS else 0)
+
+    def batch_for(self, kind: Kind) -> Batch:
+        # A task that takes all of a resource takes all of the worker's threads with it.
+        at_once = min([kind.threads, *(kind.resources[r] // n for r, n in self.needs if n > 0)])
+        tasks = math.ceil(len(self.keys) * kind.threads / at_once)
+        return Batch(tasks, self.duration)
+
+
+def kind_for(needs: Needs, kinds: Sequence[Kind]) -> Kind | None:
+    """Tasks that need nothing fall to the first kind."""
+    return next((kind for kind in kinds if supplies(kind.resources, needs)), None)
+
+
+def _needs(task: TaskState) -> Needs:
+    return tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
+
+
+def supplies(resources: Mapping[str, float], needs: Needs) -> bool:
+    return all(resources.get(name, -1) >= amount for name, amount in needs)
+
+
+class RunnableTasks(SchedulerPlugin):
+    name = "slurmpool-demand"
+
+    def __init__(self, scheduler: Scheduler, on_new_work: Callable[[], None]) -> None:
+        self._scheduler, self._on_new_work = scheduler, on_new_work
+        self._buckets: dict[tuple[Needs, TaskPrefix], Bucket] = {}
+        self._homes: dict[Key, Bucket] = {}
+        self._blocked: dict[Key, Needs] = {}
+        self._waiting: Counter[Needs] = Counter()
+        self.pinned: set[TaskState] = set()  # waiting for particular workers
+        self.longest_task = 0.0
+        self.ever_runnable = 0
+
+    def buckets(self) -> Iterator[Bucket]:
+        for name, bucket in list(self._buckets.items()):
+            self.longest_task = max(self.longest_task, bucket.prefix.max_exec_time)
+            if bucket.keys:
+                yield bucket
+            else:
+                del self._buckets[name]
+
+    def waiting_by_kind(self, kinds: Sequence[Kind]) -> Counter[str]:
+        """Tasks that wait for other tasks."""
+        self._waiting = +self._waiting
+        found: Counter[str] = Counter()
+        for needs, number in self._waiting.items():
+            if kind := kind_for(needs, kinds):
+                found[kind.name] += number
+        return found
+
+    def transition(self, key: Key, start: str, finish: str, *args: Any, **details: Any) -> None:
+        # This runs several times for every task.
+        if (needs := self._blocked.pop(key, None)) is not None:
+            self._waiting[needs] -= 1
+        if finish == "waiting":
+            needs = self._blocked[key] = _needs(self._scheduler.tasks[key])
+            self._waiting[needs] += 1
+        if finish not in _RUNNABLE:
+            if bucket := self._homes.pop(key, None):
+                bucket.keys.discard(key)
+                for span in details.get("startstops") or ():
+                    if span["action"] == "compute":
+                        self._count(bucket, span["stop"] - span["start"])
+            return
+        task = self._scheduler.tasks[key]
+        if task.worker_restrictions and finish == "no-worker":
+            self.pinned.add(task)
+        if key not in self._homes:
+            needs = _needs(task)
+            if (bucket := self._buckets.get((needs, task.prefix))) is None:
+                bucket = self._buckets[needs, task.prefix] = Bucket(needs, task.prefix)
+                self._on_new_work()
+            bucket.keys.add(key)
+            self._homes[key] = bucket
+            self.ever_runnable += 1
+
+    def _count(self, bucket: Bucket, seconds: float) -> None:
+        bucket.finished += 1
+        bucket.seconds += seconds
+        bucket.finished_at = time.monotonic()
+        self.longest_task = max(self.longest_task, seconds)
+
+    def update_graph(self, scheduler: Scheduler, **_: object) -> None:
+        self._on_new_work()
+
+    def restart(self, scheduler: Scheduler) -> None:
+        self._buckets.clear()
+        self._homes.clear()
+        self._blocked.clear()
+        self._waiting.clear()
+        self.pinned.clear()

@@ -1,0 +1,159 @@
+"""Take a worker out of the scheduler without running a task twice or losing a result.
+
+Dask's own retirement does both: it restarts running tasks, and gives up on data that has nowhere
+to go just now.
+"""
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+import pickle
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+from distributed import Scheduler
+from distributed.core import Status
+from distributed.protocol import deserialize
+from distributed.scheduler import TaskState, WorkerState
+
+from . import patches
+
+STIMULUS = "slurmpool-drain"
+_KEYS_AT_ONCE = 2000
+# Data that has not moved for this long is asked for again, or left behind by a forced removal.
+_STALL_SECONDS = 10
+
+
+def _hold_back() -> bytes:
+    def hold_back(dask_worker: Any) -> list[Any]:
+        """Start nothing more, and name the tasks that have not started."""
+        status = type(dask_worker.status)
+        if dask_worker.status in (status.running, status.paused):
+            dask_worker.status = status.closing_gracefully
+        unstarted = ("waiting", "ready", "constrained")
+        return [key for key, task in dask_worker.state.tasks.items() if task.state in unstarted]
+
+    return cloudpickle.dumps(hold_back)  # type: ignore[no-any-return]  # nested, so sent whole
+
+
+_HOLD_BACK = _hold_back()
+
+
+def is_irreplaceable(scheduler: Scheduler, worker: WorkerState) -> bool:
+    """Whether it has tasks that may run nowhere else, or a part in a running shuffle."""
+    return patches.takes_part(scheduler, worker.address) or any(
+        task.worker_restrictions == {worker.address} and not task.loose_restrictions
+        for task in worker.processing
+    )
+
+
+class Drain:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        worker: WorkerState,
+        recipients: Callable[[], Sequence[WorkerState]],
+        on_stall: Callable[[], None],
+    ) -> None:
+        """`recipients` are the running workers that its data should go to."""
+        self._scheduler, self._worker = scheduler, worker
+        self._recipients, self._on_stall = recipients, on_stall
+
+    async def run(self, at_once: bool, deadline: float) -> None:
+        scheduler, worker = self._scheduler, self._worker
+        clock = asyncio.get_running_loop().time
+        async for _ in self._until(
+            lambda: at_once or clock() >= deadline or not is_irreplaceable(scheduler, worker)
+        ):
+            pass
+        scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
+        if not at_once:
+            async for _ in self._until(lambda: not worker.processing):
+                await self._give_back_tasks()
+        await self._move_data(at_once)
+        # No await lies between the last look at its data and this.
+        await scheduler.remove_worker(
+            worker.address, stimulus_id=STIMULUS, expected=True, close=False
+        )
+
+    async def _until(self, done: Callable[[], bool]) -> AsyncIterator[None]:
+        pause = 0.01
+        while self._worker.status != Status.closed and not done():
+            yield
+            await asyncio.sleep(pause)
+            pause = min(0.5, pause * 1.5)
+
+    async def _give_back_tasks(self) -> None:
+        scheduler, worker = self._scheduler, self._worker
+        with contextlib.suppress(OSError):  # if it has died, the scheduler is about to notice
+            reply = await scheduler.rpc(worker.address).run(
+                function=_HOLD_BACK, args=pickle.dumps(()), kwargs=pickle.dumps({})
+            )
+            unstarted = deserialize(reply["result"].header, reply["result"].frames)
+            for batch in _batches(iter(unstarted)):
+                # A worker that was paused may have said "running" since.
+                scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
+                tasks = filter(None, map(scheduler.tasks.get, batch))
+                back = {t.key: "released" for t in tasks if t.processing_on is worker}
+                scheduler.transitions(back, STIMULUS)  # type: ignore[arg-type]
+                await asyncio.sleep(0)
+
+    async def _move_data(self, at_once: bool) -> None:
+        clock = asyncio.get_running_loop().time
+        asked: dict[TaskState, WorkerState] = {}
+        moved_at = clock()
+        async for _ in self._until(lambda: next(self._only_here(), None) is None):
+            waiting = {
+                task: recipient
+                for task, recipient in asked.items()
+                if self._is_only_here(task) and recipient.status == Status.running
+            }
+            if len(waiting) < len(asked):
+                moved_at = clock()
+            asked, stalled = waiting, clock() - moved_at > _STALL_SECONDS
+            if asked and not stalled:
+                continue
+            recipients = self._recipients()
+            if at_once and (stalled or not recipients):
+                return
+            if stalled and recipients:
+                self._on_stall()
+            asked = self._ask(next(_batches(self._only_here())), recipients) if recipients else {}
+            moved_at = clock()
+
+    def _only_here(self) -> Iterator[TaskState]:
+        return filter(self._is_only_here, self._worker.has_what)
+
+    def _is_only_here(self, task: TaskState) -> bool:
+        holders = task.who_has or ()
+        staying = (Status.running, Status.paused)
+        return (
+            self._worker in holders
+            and not task.actor  # an actor cannot move
+            and not any(other.status in staying and other is not self._worker for other in holders)
+        )
+
+    def _ask(
+        self, tasks: Sequence[TaskState], recipients: Sequence[WorkerState]
+    ) -> dict[TaskState, WorkerState]:
+        """Give each result to whoever then has the most memory free."""
+        free = [
+            (recipient.nbytes - recipient.memory_limit, index)
+            for index, recipient in enumerate(recipients)
+        ]
+        heapq.heapify(free)
+        asked = {}
+        for task in tasks:
+            used, index = free[0]
+            heapq.heapreplace(free, (used + task.get_nbytes(), index))
+            asked[task] = recipients[index]
+        for recipient in set(asked.values()):
+            keys = [task.key for task, its in asked.items() if its is recipient]
+            self._scheduler.request_acquire_replicas(recipient.address, keys, stimulus_id=STIMULUS)
+        return asked
+
+
+def _batches(items: Iterator[Any]) -> Iterator[list[Any]]:
+    return iter(lambda: list(itertools.islice(items, _KEYS_AT_ONCE)), [])

@@ -1,0 +1,92 @@
+"""What is written to a new agent's input: its variables, its source and its orders."""
+
+import functools
+import shlex
+import sys
+from collections.abc import Collection
+from importlib import resources
+from typing import Any
+
+import dask.config
+import distributed
+
+from .. import node as node_package
+from ..model.driver import Driver
+from ..model.kinds import Kind, Software
+from ..model.ledger import Node, Worker
+from ..node.protocol import AgentConfig, Booking, encode
+from ..settings.arguments import DASK_WORKER
+from ..settings.cluster import Settings
+from .script import is_drivers_python, start_up_variables
+
+# Each imports only those before it.
+_MODULES = (
+    "boot protocol entropy warm preload keys hardware network forking worker process reporting "
+    "supervisor agent"
+)
+# Workers' defaults that differ from Dask's.
+_DEFAULTS = {
+    "distributed": {
+        # A stopped driver reads nothing, and after this long a worker gives it up.
+        "comm": {"timeouts": {"tcp": "1h"}},
+        # At Dask's 20 ms, measuring the event loop is most of what an idle worker does.
+        "admin": {"tick": {"interval": "250ms"}},
+    }
+}
+
+
+def greeting(
+    settings: Settings,
+    software: Software,
+    driver: Driver,
+    node: Node,
+    keys: dict[str, Any] | None,
+    threaded: Collection[str],
+) -> bytes:
+    """`threaded` are modules that have been seen to start threads."""
+    functions = {} if software.image else driver.functions
+    variables = {
+        "python": "{}.{}".format(*sys.version_info),
+        "defaults": {**start_up_variables(software, driver), **functions},
+        "env": dict(software.env),
+    }
+    command = None
+    if settings.worker_command != DASK_WORKER:
+        command = [*shlex.split(settings.worker_command), *settings.worker_args.words]
+    options = {"death_timeout": settings.death_timeout or None, "interface": settings.interface}
+    config = AgentConfig(
+        distributed=distributed.__version__,
+        config=dask.config.merge(_DEFAULTS, driver.config),
+        inherited={k: v for k, v in driver.environment.items() if k.startswith("DASK_")},
+        path=list(driver.path) if is_drivers_python(software) else [],
+        imports=[name for name in software.imports if name not in threaded],
+        optional_imports=[] if command else [n for n in driver.imports if n not in threaded],
+        late_imports=[name for name in software.imports if name in threaded],
+        keys=keys,
+        key_directory=settings.shared_temp_directory,
+        cores=node.capacity.cores,
+        whole_node=node.whole,
+        gpu_ids=list(node.gpu_ids),
+        output_limit=2**20 if settings.log_directory else 2**14,
+        nanny=settings.nanny,
+        command=command,
+        options={k: v for k, v in options.items() if v} | settings.worker_args.options,
+    )
+    return encode(variables) + encode({"modules": _sources(), "config": config})
+
+
+def booking(kind: Kind, worker: Worker) -> Booking:
+    return Booking(
+        name=worker.name,
+        threads=kind.threads,
+        memory=kind.memory_limit,
+        resources=kind.resources,
+        cores=list(worker.cores),
+        gpus=list(worker.gpus),
+    )
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    folder = resources.files(node_package)
+    return {name: (folder / f"{name}.py").read_text("utf-8") for name in _MODULES.split()}

@@ -1,0 +1,1 @@
+"""Plain data. Nothing here decides, does I/O or reads a clock."""

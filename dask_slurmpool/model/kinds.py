@@ -1,0 +1,64 @@
+"""A kind as the pool uses it: checked, with the cluster's defaults filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .sizes import Size
+
+# Slurm's options by their long names. A flag has no value.
+Options = tuple[tuple[str, str | None], ...]
+
+
+class Bind(NamedTuple):
+    source: str
+    target: str
+    read_only: bool
+
+
+@dataclass(frozen=True)
+class Software:
+    """All that is fixed once an interpreter has started. Kinds that agree on it share an agent."""
+
+    image: str | None = None
+    binds: tuple[Bind, ...] = ()
+    python: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    imports: tuple[str, ...] = ()
+    library_threads: int = 1
+    uses_gpus: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    name: str
+    size: Size  # what the ledger books for one worker
+    cores: int  # these two are the worker's own; `job_cpu` and `job_mem` can book otherwise
+    memory_limit: int
+    threads: int
+    group: int = 1  # workers in one of dask-jobqueue's "jobs"
+    gpu_type: str | None = None
+    source: Options = ()  # where its nodes come from; kinds that agree on it share nodes
+    software: Software = Software()
+    extra_resources: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def resources(self) -> dict[str, float]:
+        return {**self.extra_resources, self.name: self.threads}
+
+    @property
+    def bulk(self) -> tuple[int, int, int]:
+        """AgentConfig kinds by how hard they are to find room for."""
+        return self.size.gpus, self.size.cores, self.size.memory
+
+    def reads_data_of(self, other: "Kind") -> bool:
+        """Whether what `other` has computed is sure to unpickle here."""
+        ours, theirs = self.software, other.software
+        return (ours.image, ours.python) == (theirs.image, theirs.python)
+
+    def worker_name(self, number: int) -> str:
+        return f"{self.name}-{number}"
+
+
+def kind_name(worker: object) -> str:
+    return str(worker).rpartition("-")[0]

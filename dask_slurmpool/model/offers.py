@@ -1,0 +1,24 @@
+"""What nodes a site has."""
+
+from dataclasses import dataclass
+
+from .sizes import Size
+
+
+@dataclass(frozen=True)
+class NodeClass:
+    """Nodes of one partition that are alike."""
+
+    names: frozenset[str]
+    capacity: Size
+    gpu_type: str | None = None
+    shareable: bool = True
+
+
+@dataclass(frozen=True)
+class Offer:
+    expected: Size
+    too_small: frozenset[str] = frozenset()
+    shareable: bool = False
+    # Where the site does not tell its nodes' sizes, one is asked for, to see.
+    guessed: bool = False

@@ -1,0 +1,45 @@
+"""What the pool shows of itself: one frozen value, from which every display is drawn."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .ledger import Holdings
+from .sizes import Size
+
+
+@dataclass(frozen=True)
+class KindStatus:
+    size: Size
+    wanted: int
+    queued: int  # wanted, and without room so far
+    starting: int
+    running: int
+    leaving: int
+    adaptive: bool
+    minimum: int = 0  # these two only where it is adaptive
+    maximum: float = 0
+    failure: str | None = None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Its workers by state, in the order in which a worker passes through them."""
+        states = "queued", "starting", "running", "leaving"
+        return {state: getattr(self, state) for state in states}
+
+
+class Entry(NamedTuple):
+    time: float  # since the epoch
+    level: int  # as in `logging`
+    text: str
+
+
+@dataclass(frozen=True)
+class Snapshot(Holdings):
+    """Times in its records are on the clock of `time.monotonic`, as is `now`."""
+
+    now: float = 0
+    kinds: Mapping[str, KindStatus] = field(default_factory=dict)
+    node_seconds: float = 0
+    booked_node_seconds: float = 0
+    events: tuple[Entry, ...] = ()

@@ -1,0 +1,71 @@
+"""Go once through a worker's first steps, so that the caches that they fill are shared.
+
+A worker that filled them itself would spend time on it, and copy every page that it touched.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+import os
+import sys
+from collections import abc
+from types import ModuleType
+
+import dask.config
+from distributed.comm import Comm, connect, listen
+from distributed.http.routing import RoutingApplication
+from distributed.http.utils import get_handlers
+from distributed.security import Security
+
+_TALK_SECONDS = 1
+_PLAIN: tuple[object, ...] = ("", b"", 0, 0.0, False, None, [], (), {}, set())
+_ABSTRACT = (abc.Mapping, abc.MutableMapping, abc.Sequence, abc.Set, abc.Awaitable)
+
+
+def fill_caches(security: Security) -> None:
+    """Call it after the last import: a new abstract class empties the caches of all the others."""
+    with contextlib.suppress(Exception):  # a worker that meets the same trouble will report it
+        routes()
+        index_modules()
+        asyncio.run(talk(security))
+    # An abstract class's first "no" for a type comes from visiting all of its subclasses.
+    for example, abstract in itertools.product(_PLAIN, _ABSTRACT):
+        isinstance(example, abstract)
+
+
+def routes() -> RoutingApplication:
+    """Building them compiles their patterns."""
+    return RoutingApplication(get_handlers(None, dask.config.get("distributed.worker.http.routes")))
+
+
+def index_modules() -> None:
+    """Dask calls `inspect.getmodule` when a task first fails, or is rescheduled as in a shuffle.
+
+    That would resolve every module's path: some 10,000 calls to a shared file system per worker.
+    """
+    for name, module in sys.modules.copy().items():
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # so that a lazy one stays lazy
+            if file := names.get("__file__"):
+                inspect._filesbymodname[name] = file  # type: ignore[attr-defined]
+                inspect.modulesbyfile[os.path.normpath(file)] = names.get("__name__", name)
+
+
+async def talk(security: Security) -> None:
+    """The first TLS connection loads the system's certificates and OpenSSL's algorithms."""
+
+    async def echo(comm: Comm) -> None:
+        await comm.write(await comm.read())
+        await comm.close()
+
+    arguments = security.get_connection_args("worker")
+    address = f"{'tls' if arguments['ssl_context'] else 'tcp'}://127.0.0.1:0"
+    async with (
+        asyncio.timeout(_TALK_SECONDS),
+        listen(address, echo, deserialize=False, **security.get_listen_args("worker")) as listener,
+    ):
+        comm = await connect(listener.contact_address, deserialize=False, **arguments)
+        await comm.write({"op": "echo", "words": ["text", 1, 0.5, None, (), b""]})
+        await comm.read()
+        await comm.close()

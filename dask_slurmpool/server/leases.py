@@ -1,0 +1,144 @@
+"""The driver's end of leases.
+
+A lease is a TCP connection from a small program (`node/lease.py`) to this server. Whatever runs
+that program cleans up when it returns: a job ends itself, an agent is killed. In the other
+direction, a connection that drops is how the driver hears at once of a lost node.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import secrets
+import shlex
+import sys
+from collections.abc import Callable
+
+from ..errors import SettingsError
+from ..model.tunables import NODE_SILENCE, TIDY_END
+from ..node import lease as program
+from ..shell.forks import keep_from_children
+
+NO_PYTHON = "No Python on this node can run the lease"
+_GREETING_SECONDS = 30
+
+# Is given the node, and whether it fell silent rather than hung up.
+OnDrop = Callable[[str, bool], None]
+
+
+class Lease:
+    """One program's worth of connections: one from each node that runs it."""
+
+    def __init__(self, server: "LeaseServer", on_drop: OnDrop, on_take: Callable[[], None]) -> None:
+        self.token = secrets.token_hex(8)
+        self.taken = asyncio.Event()
+        self.route = ""  # the driver's address, as the first node to connect knows it
+        self._server, self._on_drop, self._on_take = server, on_drop, on_take
+        self._holders: dict[str, asyncio.StreamWriter] = {}
+
+    def script(self) -> str:
+        """Shell that holds this lease. Its status is one of those in `node/lease.py`."""
+        return self._server.script(self.token)
+
+    def end_in(self, seconds: float) -> None:
+        for writer in self._holders.values():
+            writer.write(f"{seconds:.1f}\n".encode())
+
+    async def give_back(self) -> None:
+        """Let the program end by itself: Slurm then frees the node seconds sooner."""
+        self.end_in(0)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(TIDY_END):
+                while self._holders:
+                    await asyncio.sleep(0.005)
+
+    def close(self) -> None:
+        self._server.leases.pop(self.token, None)
+        for writer in self._holders.values():
+            writer.transport.abort()
+        self._holders.clear()
+
+    async def serve(
+        self, node: str, route: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        if node in self._holders:
+            return
+        self._holders[node] = writer
+        writer.write(b"+")
+        self.route = self.route or route
+        self.taken.set()
+        self._on_take()
+        silent = False
+        try:
+            await reader.read(1)
+        except OSError as error:
+            silent = not isinstance(error, ConnectionError)
+        if self._holders.pop(node, None):
+            self._on_drop(node, silent)
+
+
+class LeaseServer:
+    def __init__(self, seconds: float) -> None:
+        self.routes: list[str] = []  # the driver's addresses, the last to work first
+        self.port = 0
+        self.leases: dict[str, Lease] = {}
+        self._seconds = seconds
+        self._server: asyncio.Server | None = None
+        self._connections: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
+
+    async def open(self, host: str, port: int) -> None:
+        try:
+            self._server = await asyncio.start_server(self._accept, host, port, backlog=4096)
+        except OSError as error:
+            raise SettingsError(f"lease_port={port}: {error}") from None
+        self.port = self._server.sockets[0].getsockname()[1]
+        keep_from_children(self._server.sockets[0], owner=self._server)
+
+    async def close(self) -> None:
+        for lease in list(self.leases.values()):
+            lease.close()
+        if self._server:
+            self._server.close()
+        for writer in self._connections:
+            writer.transport.abort()
+        await asyncio.gather(*self._connections.values())
+
+    def grant(self, on_drop: OnDrop, on_take: Callable[[], None] = lambda: None) -> Lease:
+        lease = Lease(self, on_drop, on_take)
+        self.leases[lease.token] = lease
+        return lease
+
+    @property
+    def advice(self) -> str:
+        """What to tell someone whose job could not take its lease."""
+        tried = ", ".join(f"{host}:{self.port}" for host in self.routes)
+        return (
+            f"Its nodes need Python 3 and a route to one of {tried}. If a firewall is in the way, "
+            "open two ports and name them in `lease_port` and `scheduler_options`."
+        )
+
+    def script(self, token: str) -> str:
+        pythons = shlex.join([sys.executable, "python3", "/usr/libexec/platform-python"])
+        arguments = [token, f"{self._seconds:g}", str(self.port), *self.routes]
+        complaint = shlex.quote(f"{NO_PYTHON}. Tried {pythons}.")
+        return (
+            f'for python in {pythons} ""; do command -v "$python" >/dev/null && break; done\n'
+            f'[ -n "$python" ] || echo {complaint} >&2\n'
+            f'"$python" -I -S -c {shlex.quote(inspect.getsource(program))} {shlex.join(arguments)}'
+        )
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        keep_from_children(writer.get_extra_info("socket"), owner=writer)
+        self._connections[writer] = asyncio.create_task(self._serve(reader, writer))
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            with contextlib.suppress(OSError, ValueError):
+                program.keep_alive(writer.get_extra_info("socket"), NODE_SILENCE)
+                greeting = await asyncio.wait_for(reader.readline(), _GREETING_SECONDS)
+                token, node, route = greeting.decode().split()
+                if token in self.leases and route in self.routes:
+                    self.routes.sort(key=lambda known: known != route)
+                    await self.leases[token].serve(node, route, reader, writer)
+        finally:
+            writer.transport.abort()
+            del self._connections[writer]
