@@ -1,4 +1,4 @@
-"""The real loop, planner, clerk and task counting, around a simulated site of 100 and 1,000 nodes.
+"""The real recovery loop and task counting, around a simulated site of 100 and 1,000 nodes.
 
 Each size runs in a fresh process, on the real clock. Five kinds are scaled to fill 64-core nodes,
 with 100 waiting tasks a node; then they adapt to those tasks for five seconds; then they are scaled
@@ -72,11 +72,11 @@ def measure(nodes, trace_memory):
 
     async def observe(kinds, adaptive):
         owners = ((kind_for(b.needs, list(kinds.values())), b) for b in runnable.buckets())
-        return Observation({k.name: Demand([b.batch_for(k)]) for k, b in owners}, busy=True)
+        return Observation({k.name: Demand([b.batch_for(k)]) for k, b in owners}, ran=True)
 
     def scale(each):
         for name in KINDS:
-            sim.wish(name, each)
+            sim.target(name, each)
         while (
             sum(sim.ledger.census.values()) != 5 * each or sum(sim.running().values()) != 5 * each
         ):
@@ -86,7 +86,7 @@ def measure(nodes, trace_memory):
     each = nodes * 64 // 5
     scale(each)
     held = len(sim.ledger.nodes)
-    sim.wish(tuple(KINDS), Adapt(maximum=UNLIMITED._replace(workers=5 * each)))
+    sim.target(None, Adapt(maximum=UNLIMITED._replace(workers=5 * each)))
     sim.run(5)
     scale(each // 2)
     scale(0)

@@ -1,4 +1,4 @@
-"""`SlurmCluster`: the interface, and the only place that overrides private cluster methods."""
+"""`SlurmCluster`: the interface over the server's API, and our overrides of Dask's cluster."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 from distributed import Adaptive as DaskAdaptive
@@ -22,14 +23,10 @@ from .client.waiting import Wait
 from .dask_internals import departures
 from .errors import SettingsError, SlurmPoolError, nearest
 from .jobqueue import JobQueueCluster
-from .model import events
 from .model.driver import Driver
 from .model.kinds import Kind
-from .model.snapshot import Snapshot
 from .model.targets import Adapt, Budget
-from .model.tunables import MOST_KINDS, MOST_WORKERS
-from .server.reconciler import Reconciler
-from .server.scheduler import scheduler_arguments
+from .model.tunables import MOST_WORKERS
 from .server.server import PoolServer
 from .settings import values
 from .settings.cluster import Settings
@@ -89,26 +86,22 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
     ) -> None:
         self._settings = checked = Settings.read({**settings, "n_workers": n_workers}, config_name)
         kinds = checked.first_kinds()
-        options, security = scheduler_arguments(checked)
-        self._server = PoolServer(checked, security, capture(Driver()))
-        self._pool: Reconciler | None = None
-        self._kinds: dict[str, Kind] = {}
-        self._wishes: dict[str, int | Adapt | None] = {}
-        self._for_all: Adapt | None = None  # it also covers kinds that are added later
+        self._driver = capture(Driver())
+        self._server = PoolServer(checked, self._driver)
         self._adapt_options: dict[str | None, dict[str, Any]] = {}
         self._tasks = Tasks()
         self._opening: asyncio.Task[None] | None = None
         self._displays = Displays(self)
         for kind in kinds:
-            self._add(kind)
+            self._server.add_kind(kind)
         if checked.n_workers:
-            self._wish((kinds[0].name,), checked.n_workers)
+            self._set_target(kinds[0].name, checked.n_workers)
         try:
-            # Past JobQueueCluster's own, which builds a job script and writes the keys to disk.
+            # Not JobQueueCluster's own, which builds a job script and writes the keys to disk.
             SpecCluster.__init__(
                 self,
-                scheduler={"cls": checked.scheduler_cls, "options": options},
-                security=security,
+                scheduler={"cls": checked.scheduler_cls, "options": self._server.scheduler_options},
+                security=self._server.security,
                 silence_logs=checked.silence_logs,
                 asynchronous=asynchronous,
                 loop=loop,
@@ -124,9 +117,8 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         """Add a kind of worker. It has none until it is scaled, or `adapt()` covers every kind."""
         self._require_open()
         added = self._settings.kind(name, kind)
-        self._add(added)
-        if self._for_all:
-            self._wish((added.name,), self._for_all)
+        self._server.add_kind(added)
+        routing.protect(added.resources)
 
     def scale(
         self,
@@ -152,7 +144,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         number = max(0 if n is None else values.read("n", n, whole), groups * chosen.group)
         if values.read("The number of workers", number, whole):
             self._require_open()
-        self._wish((chosen.name,), number)
+        self._set_target(chosen.name, number)
         return NoOpAwaitable() if self.asynchronous else None
 
     scale_up = scale
@@ -178,19 +170,16 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         first = self._kind(kind)
         custom = {} if Adaptive is DaskAdaptive else adaptive.take_unknown(options)
         options = self._adapt_options.get(kind, {}) | options
-        wish = adaptive.read(options, first.group)
+        bounds = adaptive.read(options, first)
         self._adapt_options[kind] = options
-        least, most = wish.minimum.takes(first), wish.maximum.buys(first)
-        if Adaptive is DaskAdaptive and kind is None:
-            self._for_all = wish
-            self._wish(tuple(self._kinds), wish)
-        else:
-            self._wish((first.name,), wish)
+        least, most = bounds.minimum.takes(first), bounds.maximum.buys(first)
+        for_all = Adaptive is DaskAdaptive and kind is None
+        target = self._set_target(None if for_all else first.name, bounds)
+        amend = partial(self._server.amend_target, target)
         if Adaptive is not DaskAdaptive:
             own = Adaptive(self, interval=0, minimum=least, maximum=most, **custom)
-            work = adaptive.follow(own, wish, first.name, self._wishes, self._server.inbox.post)
-            self.loop.add_callback(self._tasks.start, work)
-        self._adaptive = adaptive.Adaptation(least, most, lambda: self._stop_adapting(wish))
+            self.loop.add_callback(self._tasks.start, adaptive.follow(own, bounds, amend))
+        self._adaptive = adaptive.Adaptation(least, most, partial(amend, None))
         return self._adaptive
 
     def wait_for_workers(
@@ -200,11 +189,12 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         number = values.read("n_workers", n_workers, values.whole(1, MOST_WORKERS))
         seconds = values.read("timeout", timeout, values.seconds(0)) if timeout else None
         name = None if kind is None else self._kind(kind).name
+        self._require_open()
         if self.asynchronous:
             return self._wait_for_workers(number, seconds, name)
-        wait = self._wait(number, seconds, name)
+        wait = Wait(number, name, seconds)
         with progress(lambda: self.ledger, number, name) as draw:
-            while not self.sync(wait.is_over):
+            while not self.sync(self._is_over, wait):
                 draw()
         return None
 
@@ -225,16 +215,16 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
     @property
     def ledger(self) -> LedgerView:
         """A read-only snapshot of the pool's allocations, nodes and workers."""
-        return LedgerView.of(self._pool.snapshot if self._pool else Snapshot())
+        return LedgerView.of(self._server.snapshot())
 
     def job_script(self, kind: str | None = None) -> str:
         """The commands that the pool runs to get a node and to start an agent there."""
-        return self._server.job_script(self._kind(kind))
+        return self._server.job_script(self._kind(kind).name).script
 
     @property
     def job_header(self) -> str:
         """The options of the first kind's jobs, as `#SBATCH` lines."""
-        return self._server.job_header(self._kind(None))
+        return self._server.job_script(self._kind(None).name).header
 
     @property
     def job_name(self) -> str:
@@ -263,49 +253,34 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         return self._displays.widget()
 
     def _kind(self, name: str | None) -> Kind:
+        kinds = self._server.kinds()
         if name is None:
-            return next(iter(self._kinds.values()))
-        if not isinstance(name, str) or name not in self._kinds:
-            known = ", ".join(map(repr, self._kinds))
+            return next(iter(kinds.values()))
+        if not isinstance(name, str) or name not in kinds:
+            known = ", ".join(map(repr, kinds))
             raise SettingsError(
-                f"There is no kind {name!r}. The kinds are {known}.{nearest(name, self._kinds)}"
+                f"There is no kind {name!r}. The kinds are {known}.{nearest(name, kinds)}"
             )
-        return self._kinds[name]
+        return kinds[name]
 
-    def _add(self, kind: Kind) -> None:
-        if kind.name in self._kinds:
-            raise SettingsError(f"There is a kind {kind.name!r} already. Choose another name.")
-        if len(self._kinds) >= MOST_KINDS:
-            raise SettingsError(f"A cluster can have {MOST_KINDS} kinds at most.")
-        self._kinds[kind.name] = kind
-        self._server.inbox.post(events.KindAdded(kind))
-
-    def _wish(self, kinds: tuple[str, ...], wish: int | Adapt | None) -> None:
-        if wish:
-            self._server.context.driver = capture(self._server.context.driver)
-        self._wishes |= dict.fromkeys(kinds, wish)
-        self._server.inbox.post(events.TargetSet(kinds, wish))
-
-    def _stop_adapting(self, wish: Adapt) -> None:
-        if self._for_all is wish:
-            self._for_all = None
-        self._wish(tuple(name for name, its in self._wishes.items() if its is wish), None)
+    def _set_target(self, kind: str | None, workers: int | Adapt) -> int:
+        if workers:
+            self._driver = capture(self._driver)
+        return self._server.set_target(kind, workers, self._driver)
 
     def _require_open(self) -> None:
         if self.status in (Status.closing, Status.closed):
             raise SlurmPoolError("The cluster is closed.")
 
-    def _wait(self, number: int, timeout: float | None, kind: str | None) -> Wait:
-        self._require_open()
-        assert self._pool
-        return Wait(self._pool, number, kind, timeout, self._server.work.running)
+    async def _is_over(self, wait: Wait) -> bool:
+        return wait.is_over(await self._server.next_snapshot(at_once=wait.began is None))
 
     async def _wait_for_workers(
         self, n_workers: int = 0, timeout: float | None = None, kind: str | None = None
     ) -> None:
         await self._start()
-        wait = self._wait(n_workers, timeout, kind)
-        while not await wait.is_over():
+        wait = Wait(n_workers, kind, timeout)
+        while not await self._is_over(wait):
             pass
 
     async def _start(self) -> None:
@@ -317,13 +292,15 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         await super()._start()
         try:
             published.add(self.scheduler_address, self.security)
-            self._pool = await self._server.open(self.scheduler, self._close_soon)
+            await self._server.start(self.scheduler, self._close_soon)
         except BaseException:
             await self._close()
             raise
         _open_clusters.add(self)
+        for kind in self._server.kinds().values():
+            routing.protect(kind.resources)
         self._displays.open(self.scheduler, self._settings)
-        await self._pool.next_round(at_once=True)
+        await self._server.next_snapshot(at_once=True)
 
     def _close_soon(self) -> None:
         if self.status == Status.running:
@@ -334,8 +311,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
             await asyncio.wait([self._opening])
         address = self.scheduler_address
         try:
-            await self._tasks.cancel()
-            await self._server.close()
+            await asyncio.gather(self._tasks.cancel(), self._server.close())
         finally:
             if self.scheduler_comm:
                 published.remove(address)
@@ -349,7 +325,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
                 routing.restore()
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
-        # Past SpecCluster's, whose timers for lost workers are the recovery loop's business.
+        # Not SpecCluster's, which has timers for lost workers. The recovery loop replaces them.
         Cluster._update_worker_status(self, op, msg)
 
     async def _get_logs(
@@ -360,7 +336,7 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         if cluster:
             lines = (f"{time.ctime(entry.time)} {entry.text}" for entry in self.ledger.events)
             logs["Cluster"] = Log("\n".join(lines))
-        for name, text in self._server.logs.beyond_dask().items():
+        for name, text in self._server.logs().items():
             if workers is True or name in (workers or ()):
                 logs[name] = Log(text)
         return logs

@@ -1,4 +1,4 @@
-"""Failures that waiting cannot mend.
+"""Failures that waiting cannot fix.
 
 Each holds only its message, so that it survives the pickling between scheduler and client.
 """

@@ -1,17 +1,22 @@
-"""Background tasks that have an owner, and long work that lets the event loop breathe."""
+"""Background tasks that have an owner, unexpected errors, and long work that yields."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
-from typing import Any
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
-from .model.tunables import STRETCH
+from .debug import debug
+from .model.events import Notice
+from .model.tunables import TIME_SLICE
 
 logger = logging.getLogger(__name__)
 
 
 class Tasks:
+    """Owns background tasks, so that all can be waited for or cancelled."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
 
@@ -36,13 +41,32 @@ class Tasks:
             logger.error("A background task of the pool failed", exc_info=error)
 
 
-class Breath:
-    """Await this between the steps of long work: it yields when others have waited enough."""
+class Yielder:
+    """Await it between the steps of long work: it yields to the event loop once a time slice."""
 
     def __init__(self) -> None:
         self._since = time.perf_counter()
 
     async def __call__(self) -> None:
-        if time.perf_counter() - self._since > STRETCH:
+        if time.perf_counter() - self._since > TIME_SLICE:
             await asyncio.sleep(0)
             self._since = time.perf_counter()
+
+
+def unexpected(error: Exception, where: str) -> Notice:
+    """The warning for an error that no code expects. Its traceback goes to the debug log."""
+    debug("Unexpected error in %s:\n%s", where, "".join(traceback.format_exception(error)))
+    text = f"Unexpected error in {where}, which the pool will try to get past: {error!r}"
+    return Notice(text, (where, type(error).__name__))
+
+
+T = TypeVar("T")
+
+
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """As `asyncio.to_thread`, but it also works while Python exits, and starts no threads."""
+    try:
+        done = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    except RuntimeError:
+        return function(*arguments)
+    return await done

@@ -17,12 +17,11 @@ from distributed.versions import VersionMismatchWarning
 from ..cluster import SlurmCluster
 from ..errors import JobRefusedError, LaunchError, SettingsError, SlurmPoolError
 from ..launch import script
+from ..server.trial import Trial, trial
 from ..settings import values
 from ..settings.cluster import Settings
-from ..shell.base import ShellError
 from ..ui.text import printable_lines
 from .options import cluster_options
-from .trial import NodeShell, Trial, trial
 
 _TRIAL_ARGUMENTS: dict[str, Any] = {
     "kinds": {"trial": {"cores": 1, "memory": "1GiB"}},
@@ -31,8 +30,8 @@ _TRIAL_ARGUMENTS: dict[str, Any] = {
 _WORKER_SECONDS = 240
 _MODULES = ("module load apptainer", "module load singularity")
 _FIREWALL = "If a firewall is in the way, open a port and name it in `scheduler_options`."
-_CURES = {
-    "ssh": "ssh needs your key in ~/.ssh/authorized_keys, and the site's leave. Or use srun.",
+_ADVICE = {
+    "ssh": "ssh needs your key in ~/.ssh/authorized_keys, and the site's permission. Or use srun.",
     "srun": "srun needs Slurm's commands on this host or at `site`. Or use ssh.",
     "local": "Check that bash and your login scripts run.",
 }
@@ -49,7 +48,7 @@ def doctor(arguments: dict[str, Any], wait: str) -> None:
     warnings.simplefilter("ignore", VersionMismatchWarning)
     examination = _Examination(arguments)
     if not asyncio.run(examination.run(values.read("--wait", wait, values.seconds(1)))):
-        click.echo("\nFound no settings that work. Mend the last fault, and run this again.")
+        click.echo("\nFound no settings that work. Fix the last fault, and run this again.")
         sys.exit(1)
     if settings := examination.to_keep():
         click.echo("\nThese settings work. Keep them in ~/.config/dask/jobqueue.yaml:\n")
@@ -58,25 +57,27 @@ def doctor(arguments: dict[str, Any], wait: str) -> None:
         click.echo("\nThe settings that you have work here.")
 
 
-def _say(verdict: str, check: str, text: str) -> None:
-    colour = {"ok": "green", "FAULT": "red"}.get(verdict, "yellow")
-    click.echo(f"{click.style(f'{verdict:5}', colour)}  {check:10}  {printable_lines(text, 19)}")
+def _say(result: str, check: str, text: str) -> None:
+    colour = {"ok": "green", "FAULT": "red"}.get(result, "yellow")
+    click.echo(f"{click.style(f'{result:5}', colour)}  {check:10}  {printable_lines(text, 19)}")
 
 
 class _Examination:
+    """One run of the checks, and the settings that it has found to work so far."""
+
     def __init__(self, given: dict[str, Any]) -> None:
-        self._arguments = dict(given)  # each cure is added to them
+        self._arguments = dict(given)  # each fix is added to them
 
     def to_keep(self) -> dict[str, Any]:
         image = self._settings().first_kinds()[0].software.image  # as an absolute path
         kept = self._arguments | ({"image": image} if "image" in self._arguments else {})
         return {name.replace("_", "-"): value for name, value in kept.items() if name != "token"}
 
-    async def run(self, patience: float) -> bool:
+    async def run(self, timeout: float) -> bool:
         """Whether a worker ran a task in the end."""
         async with contextlib.AsyncExitStack() as stack:
             try:
-                job = await self._submit(stack, patience)
+                job = await self._submit(stack, timeout)
             except LaunchError as error:
                 _say("ok", "submission", "Slurm ran the job.")
                 _say("FAULT", "route", str(error))
@@ -87,16 +88,18 @@ class _Examination:
                 return False
             _say("ok", "submission", f"Job {job.job_id} has {job.node.name}: {job.node.capacity}.")
             _say("ok", "route", f"{job.node.name} reaches this host at {job.route}.")
-            shell = await self._try_launchers(job)
-            return bool(shell and await self._try_apptainer(shell) and await self._try_worker(job))
+            launcher = await self._try_launchers(job)
+            if not (launcher and await self._try_apptainer(job, launcher)):
+                return False
+            return await self._try_worker(job)
 
     def _settings(self, **more: Any) -> Settings:
         return Settings.read(_TRIAL_ARGUMENTS | self._arguments | more)
 
-    async def _submit(self, stack: contextlib.AsyncExitStack, patience: float) -> Trial:
+    async def _submit(self, stack: contextlib.AsyncExitStack, timeout: float) -> Trial:
         async def submit(**more: Any) -> Trial:
             settings = self._settings(launcher="auto", **more)
-            job = trial(settings, patience, lambda why: _say("wait", "submission", why))
+            job = trial(settings, timeout, lambda why: _say("wait", "submission", why))
             return await stack.enter_async_context(job)
 
         try:
@@ -112,38 +115,38 @@ class _Examination:
             self._arguments["exclusive"] = False
             return job
 
-    async def _try_launchers(self, job: Trial) -> NodeShell | None:
+    async def _try_launchers(self, job: Trial) -> str | None:
         """The one to go on with."""
-        settings, working = self._settings(), {}
-        for shell in job.shells:
-            try:
-                reply = await shell.run(settings, "true")
-                objection = reply.status and (reply.stderr.strip() or f"status {reply.status}")
-            except ShellError as error:
-                objection = str(error)
-            if objection:
-                _say("FAULT", shell.launcher.name, f"{objection}\n{_CURES[shell.launcher.name]}")
+        settings, working = self._settings(), []
+        for launcher in job.launchers:
+            reply = await job.run(launcher, settings, "true")
+            if reply.status:
+                words = reply.stderr.strip() or f"status {reply.status}"
+                _say("FAULT", launcher, f"{words}\n{_ADVICE[launcher]}")
             else:
-                _say("ok", shell.launcher.name, f"Runs commands on {job.node.name}.")
-                working[shell.launcher.name] = shell
-        if not working or settings.launcher in working:
-            return working.get(settings.launcher)
-        name, shell = next(iter(working.items()))
-        if settings.site != "local" and (settings.launcher != "auto" or shell is not job.shells[0]):
-            self._arguments["launcher"] = name
-        return shell
+                _say("ok", launcher, f"Runs commands on {job.node.name}.")
+                working.append(launcher)
+        if not working:
+            return None
+        if settings.launcher in working:
+            return settings.launcher
+        if settings.site != "local" and (
+            settings.launcher != "auto" or working[0] != job.launchers[0]
+        ):
+            self._arguments["launcher"] = working[0]
+        return working[0]
 
-    async def _try_apptainer(self, shell: NodeShell) -> bool:
+    async def _try_apptainer(self, job: Trial, launcher: str) -> bool:
         """Whether it is there, or is not needed."""
         settings = self._settings()
-        works, words = await _apptainer_version(shell, settings)
+        works, words = await _apptainer_version(job, launcher, settings)
         if works:
             _say("ok", "apptainer", words)
             return True
         for line in _MODULES:
             prologue = (*settings.job_script_prologue, line)
             loaded = dataclasses.replace(settings, job_script_prologue=prologue)
-            works, version = await _apptainer_version(shell, loaded)
+            works, version = await _apptainer_version(job, launcher, loaded)
             if works:
                 _say("FAULT", "apptainer", f"{words}\n`{line}` gives {version}.")
                 self._arguments["job_script_prologue"] = list(prologue)
@@ -155,7 +158,7 @@ class _Examination:
         return True
 
     async def _try_worker(self, job: Trial) -> bool:
-        """A real cluster, inside the job, with the cures that were found."""
+        """A real cluster, inside the job, with the fixes that were found."""
         settings = self._settings()
         image = settings.first_kinds()[0].software.image
         options = {**settings.scheduler_options, "dashboard_address": None}
@@ -189,16 +192,13 @@ class _Examination:
         return False
 
 
-async def _apptainer_version(shell: NodeShell, settings: Settings) -> tuple[bool, str]:
-    """Whether it runs, with its version or else the complaint."""
+async def _apptainer_version(job: Trial, launcher: str, settings: Settings) -> tuple[bool, str]:
+    """Whether it runs, with its version or else the error."""
     # Any folder will do for an image that is not run.
     text = script.pull_script(settings, "/") + '\n"${apptainer[@]}" --version'
-    try:
-        reply = await shell.run(settings, text)
-    except ShellError as error:
-        return False, str(error)
+    reply = await job.run(launcher, settings, text)
     if reply.status:
-        return False, f"On {shell.node.name}: {reply.stderr.strip()}"
+        return False, f"On {job.node.name}: {reply.stderr.strip()}"
     return True, reply.stdout.strip().rpartition("\n")[2]
 
 

@@ -9,21 +9,21 @@ from typing import Any
 import dask.config
 
 from ..errors import SettingsError, nearest
-from ..model.events import Post, TargetSet
+from ..model.kinds import Kind
 from ..model.targets import UNLIMITED, Adapt, Budget
 from ..model.tunables import MOST_WORKERS, TICK
 from ..settings import values
 
 _UNITS = ("", "_jobs", "_cores", "_memory")
 _TIMING = ("interval", "wait_count", "target_duration")
-_VICTIMS = ("worker_key", "key", "attribute", "memory_ratio")
+_CHOOSING_WORKERS = ("worker_key", "key", "attribute", "memory_ratio")
 _KNOWN = [end + unit for end in ("minimum", "maximum") for unit in _UNITS] + list(_TIMING)
 
 
-def read(options: Mapping[str, Any], group: int) -> Adapt:
-    """`group` is the number of workers in one of dask-jobqueue's "jobs"."""
+def read(options: Mapping[str, Any], kind: Kind) -> Adapt:
+    """The minimum falls to `kind`, and "jobs" are groups of its workers."""
     for name in options.keys() - _KNOWN:
-        if name in _VICTIMS:
+        if name in _CHOOSING_WORKERS:
             raise SettingsError(
                 f"adapt({name}=...) cannot apply: the pool chooses which workers go, node by node."
             )
@@ -38,7 +38,7 @@ def read(options: Mapping[str, Any], group: int) -> Adapt:
     def budget(end: str, default: float, stricter: Callable[[float, float], float]) -> Budget:
         workers = values.whole(0, MOST_WORKERS)
         return Budget(
-            stricter(get(end, workers, default), get(f"{end}_jobs", workers, default) * group),
+            stricter(get(end, workers, default), get(f"{end}_jobs", workers, default) * kind.group),
             get(f"{end}_cores", values.whole(0, 10**9), default),
             get(f"{end}_memory", values.size, default),
         )
@@ -49,6 +49,11 @@ def read(options: Mapping[str, Any], group: int) -> Adapt:
             raise SettingsError(
                 f"adapt's minimum of {unit}, {least}, is above its maximum, {most}."
             )
+    if (workers := minimum.takes(kind)) > MOST_WORKERS:
+        raise SettingsError(
+            f"adapt's minimum comes to {workers:,} workers of kind {kind.name!r}. "
+            f"A kind can have {MOST_WORKERS:,} at most."
+        )
     return Adapt(
         minimum,
         maximum,
@@ -61,7 +66,7 @@ def read(options: Mapping[str, Any], group: int) -> Adapt:
 class Adaptation:
     """A running `adapt()`. `minimum` and `maximum` count workers."""
 
-    def __init__(self, minimum: int, maximum: float, stop: Callable[[], None]) -> None:
+    def __init__(self, minimum: int, maximum: float, stop: Callable[[], object]) -> None:
         self.minimum, self.maximum, self._stop = minimum, maximum, stop
 
     def stop(self, reason: str = "") -> None:
@@ -77,12 +82,11 @@ def take_unknown(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in options.keys() - _KNOWN}
 
 
-async def follow(own: Any, wish: Adapt, kind: str, wishes: Mapping[str, Any], post: Post) -> None:
-    """Let a user's `Adaptive` subclass set the number of workers, for as long as `wish` stands."""
-    last = None
-    while wishes[kind] is wish:
-        if (target := int(await own.safe_target())) != last and wishes[kind] is wish:
-            exactly = replace(wish, minimum=Budget(target, 0, 0))
-            post(TargetSet((kind,), replace(exactly, maximum=UNLIMITED._replace(workers=target))))
-            last = target
-        await asyncio.sleep(max(wish.interval, TICK))
+async def follow(own: Any, bounds: Adapt, amend: Callable[[Adapt], bool]) -> None:
+    """Let a user's `Adaptive` subclass set the number of workers, until `amend` says no."""
+    while True:
+        target = min(int(await own.safe_target()), MOST_WORKERS)
+        maximum = UNLIMITED._replace(workers=target)
+        if not amend(replace(bounds, minimum=Budget(target, 0, 0), maximum=maximum)):
+            return
+        await asyncio.sleep(max(bounds.interval, TICK))

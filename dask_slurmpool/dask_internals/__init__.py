@@ -1,1 +1,4 @@
-"""The only code that reads or changes the scheduler's internals. Each use has a contract test."""
+"""The only code that uses the scheduler's private parts.
+
+`check.py` lists them and looks for each at start-up. Each use also has a contract test.
+"""

@@ -1,5 +1,6 @@
 """Which tasks could run now, kept up to date as they change, so that reading it is cheap."""
 
+import itertools
 import math
 import time
 from collections import Counter
@@ -16,6 +17,8 @@ from ..model.targets import Batch
 
 _RUNNABLE = frozenset({"no-worker", "queued", "processing"})
 _SILENCE_SECONDS = 2
+_WORKER_CLIENT = "Client-worker-"
+_MOST_SEEN = 2000
 
 Needs = tuple[tuple[str, float], ...]
 
@@ -52,7 +55,7 @@ def kind_for(needs: Needs, kinds: Sequence[Kind]) -> Kind | None:
     return next((kind for kind in kinds if supplies(kind.resources, needs)), None)
 
 
-def _needs(task: TaskState) -> Needs:
+def needs_of(task: TaskState) -> Needs:
     return tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
 
 
@@ -61,17 +64,20 @@ def supplies(resources: Mapping[str, float], needs: Needs) -> bool:
 
 
 class RunnableTasks(SchedulerPlugin):
+    """Sorts tasks into buckets at each transition."""
+
     name = "slurmpool-demand"
 
     def __init__(self, scheduler: Scheduler, on_new_work: Callable[[], None]) -> None:
         self._scheduler, self._on_new_work = scheduler, on_new_work
         self._buckets: dict[tuple[Needs, TaskPrefix], Bucket] = {}
-        self._homes: dict[Key, Bucket] = {}
+        self._bucket_of: dict[Key, Bucket] = {}
         self._blocked: dict[Key, Needs] = {}
         self._waiting: Counter[Needs] = Counter()
-        self.pinned: set[TaskState] = set()  # waiting for particular workers
+        self.pinned: dict[TaskState, float] = {}  # waiting for particular workers, and since when
         self.longest_task = 0.0
-        self.ever_runnable = 0
+        self.assigned = 0  # times that a task has been given to a worker
+        self.processing: set[Key] = set()
 
     def buckets(self) -> Iterator[Bucket]:
         for name, bucket in list(self._buckets.items()):
@@ -92,29 +98,37 @@ class RunnableTasks(SchedulerPlugin):
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **details: Any) -> None:
         # This runs several times for every task.
+        self.processing.discard(key)
         if (needs := self._blocked.pop(key, None)) is not None:
             self._waiting[needs] -= 1
         if finish == "waiting":
-            needs = self._blocked[key] = _needs(self._scheduler.tasks[key])
+            needs = self._blocked[key] = needs_of(self._scheduler.tasks[key])
             self._waiting[needs] += 1
         if finish not in _RUNNABLE:
-            if bucket := self._homes.pop(key, None):
+            if bucket := self._bucket_of.pop(key, None):
                 bucket.keys.discard(key)
                 for span in details.get("startstops") or ():
                     if span["action"] == "compute":
                         self._count(bucket, span["stop"] - span["start"])
             return
         task = self._scheduler.tasks[key]
-        if task.worker_restrictions and finish == "no-worker":
-            self.pinned.add(task)
-        if key not in self._homes:
-            needs = _needs(task)
+        if finish == "processing":
+            self.processing.add(key)
+            self.assigned += 1
+        elif finish == "no-worker" and (task.worker_restrictions or task.host_restrictions):
+            self.pinned[task] = time.monotonic()
+        if key not in self._bucket_of:
+            needs = needs_of(task)
             if (bucket := self._buckets.get((needs, task.prefix))) is None:
                 bucket = self._buckets[needs, task.prefix] = Bucket(needs, task.prefix)
                 self._on_new_work()
             bucket.keys.add(key)
-            self._homes[key] = bucket
-            self.ever_runnable += 1
+            self._bucket_of[key] = bucket
+
+    def set_aside(self, task: TaskState) -> None:
+        """No new worker could run it, so it is no demand until its state changes."""
+        if bucket := self._bucket_of.pop(task.key, None):
+            bucket.keys.discard(task.key)
 
     def _count(self, bucket: Bucket, seconds: float) -> None:
         bucket.finished += 1
@@ -127,7 +141,28 @@ class RunnableTasks(SchedulerPlugin):
 
     def restart(self, scheduler: Scheduler) -> None:
         self._buckets.clear()
-        self._homes.clear()
+        self._bucket_of.clear()
         self._blocked.clear()
         self._waiting.clear()
         self.pinned.clear()
+        self.processing.clear()
+
+
+def awaited_by_tasks(scheduler: Scheduler) -> set[Needs] | None:
+    """The needs of runnable tasks that a task's own client waits for. None if no task has one."""
+    clients = [c for name, c in scheduler.clients.items() if name.startswith(_WORKER_CLIENT)]
+    if not clients:
+        return None
+    wanted = (
+        task for client in clients for task in itertools.islice(client.wants_what, _MOST_SEEN)
+    )
+    seen: set[TaskState] = set()
+    to_see, found = list(wanted), set()
+    while to_see and len(seen) < _MOST_SEEN:
+        if (task := to_see.pop()) in seen or task.state not in (*_RUNNABLE, "waiting"):
+            continue
+        seen.add(task)
+        to_see += itertools.islice(task.waiting_on or (), _MOST_SEEN)
+        if task.state in _RUNNABLE:
+            found.add(needs_of(task))
+    return found

@@ -1,25 +1,25 @@
-"""What workers leave behind: lost data, and tasks that only they could have run."""
+"""What workers leave behind: lost data, addresses that tasks may still name, and comms."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from distributed import Scheduler
 from distributed.collections import LRU
 from distributed.comm import Comm
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import WorkerState
 
-from ..errors import NoRoomError
 from ..model.sizes import count
-from . import blame
 
 REMEMBERED = 20_000
 _SWEEP_SECONDS = 2
-_LOSSES = {
-    "result": "Dask recomputes them",
-    "scattered value": "they cannot be recomputed",
-    "actor": "an actor cannot move",
+# The scheduler often loses a worker before the pool knows why.
+_CAUSE_SECONDS = 1
+_CONSEQUENCES = {
+    "result": "Dask recomputes results.",
+    "scattered value": "Scattered values cannot be recomputed.",
+    "actor": "An actor cannot move.",
 }
 
 
@@ -34,35 +34,49 @@ def free_broken_comms() -> None:
 
 
 class Departures:
+    """Records each worker that leaves, and words what was lost with it."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._gone: LRU[str, None] = LRU(REMEMBERED)
-        self._lost: Counter[str] = Counter()
-        self._sweep_at = 0.0
+        self._causes: LRU[str, str] = LRU(REMEMBERED)
+        self._lost: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._tell_at = self._sweep_at = 0.0
 
-    def record(self, worker: WorkerState, removal: dict[str, Any], by_order: bool) -> None:
+    def record(self, worker: WorkerState, removal: dict[str, Any], drained: bool) -> None:
         self._gone[worker.address] = None
         loop = asyncio.get_running_loop()
         if self._sweep_at < loop.time() + _SWEEP_SECONDS / 2:  # its comms close a moment later
             self._sweep_at = loop.call_later(_SWEEP_SECONDS, free_broken_comms).when()
-        self._lost["actor"] += len(worker.actors)
-        if not by_order:
-            self._lost["result"] += len(removal["lost-computed-tasks"])
-            self._lost["scattered value"] += len(removal["lost-scattered-tasks"])
+        lost = Counter(actor=len(worker.actors))
+        if not drained:
+            lost["result"] = len(removal["lost-computed-tasks"])
+            lost["scattered value"] = len(removal["lost-scattered-tasks"])
+        if lost.total():
+            if not self._lost:
+                self._tell_at = loop.time() + _CAUSE_SECONDS
+            self._lost[str(worker.name)] += lost
 
-    def news(self) -> Iterator[str]:
-        lost, self._lost = +self._lost, Counter()
-        return (f"Lost {count(n, what)} with workers; {_LOSSES[what]}." for what, n in lost.items())
+    def explain(self, names: Iterable[str], cause: str) -> None:
+        for name in names:
+            self._causes[name] = cause
 
-    def fail_stranded(self, pinned: set[TaskState]) -> None:
-        """`pinned` are tasks that have waited for particular workers."""
-        pinned -= {task for task in pinned if task.state != "no-worker"}
-        for task in list(pinned):
-            addresses = task.worker_restrictions or ()
-            left = (a in self._gone and a not in self._scheduler.workers for a in addresses)
-            if addresses and all(left) and not task.host_restrictions:
-                error = NoRoomError(
-                    f"Task {task.key!r} may run only on {', '.join(addresses)}, which has left the "
-                    "cluster. Name a kind instead, or pass allow_other_workers=True."
-                )
-                blame.fail(self._scheduler, [task.key], error)
+    def has_left(self, address: str) -> bool:
+        return address in self._gone and address not in self._scheduler.workers
+
+    def losses(self) -> Iterator[str]:
+        """A message for each cause of the losses since the last call."""
+        if not self._lost or asyncio.get_running_loop().time() < self._tell_at:
+            return
+        by_cause: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for name, lost in self._lost.items():
+            known = name in self._causes
+            start = (
+                f"{self._causes[name]} while its workers" if known else "Workers left while they"
+            )
+            by_cause[start] += lost
+        self._lost.clear()
+        for start, lost in by_cause.items():
+            kinds = [what for what in _CONSEQUENCES if lost[what]]
+            amounts = " and ".join(count(lost[what], what) for what in kinds)
+            yield " ".join([f"{start} held {amounts}.", *(_CONSEQUENCES[what] for what in kinds)])

@@ -18,7 +18,7 @@ from distributed.core import Status
 from distributed.protocol import deserialize
 from distributed.scheduler import TaskState, WorkerState
 
-from . import patches
+from .patches import takes_part_in_shuffle
 
 STIMULUS = "slurmpool-drain"
 _KEYS_AT_ONCE = 2000
@@ -43,13 +43,15 @@ _HOLD_BACK = _hold_back()
 
 def is_irreplaceable(scheduler: Scheduler, worker: WorkerState) -> bool:
     """Whether it has tasks that may run nowhere else, or a part in a running shuffle."""
-    return patches.takes_part(scheduler, worker.address) or any(
+    return takes_part_in_shuffle(scheduler, worker.address) or any(
         task.worker_restrictions == {worker.address} and not task.loose_restrictions
         for task in worker.processing
     )
 
 
-class Drain:
+class WorkerDrain:
+    """One worker's drain: first its tasks, then its data, then its removal."""
+
     def __init__(
         self,
         scheduler: Scheduler,

@@ -1,24 +1,36 @@
-"""Keep P2P shuffles and rechunks to workers that can run their outputs."""
+"""Changes to how the scheduler runs shuffles, restarts workers and gives up on silent ones."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from distributed import Scheduler
-from distributed.shuffle._core import barrier_key
+from distributed.comm.tcp import TCP
+from distributed.scheduler import TaskState
 
+from ..node.lease import keep_alive
 from .demand import supplies
 
+_LISTEN_SECONDS = 10
+_PROBE_SECONDS = 15
 
-def confine(scheduler: Scheduler) -> None:
+
+def _barrier(scheduler: Scheduler, shuffle_id: Any) -> TaskState | None:
+    from distributed.shuffle._core import barrier_key  # here, so that `check.py` runs first
+
+    return scheduler.tasks.get(barrier_key(shuffle_id))
+
+
+def confine_shuffles(scheduler: Scheduler) -> None:
     """Dask pins outputs to any workers at all, and hangs on one of another kind, or draining."""
     plugin: Any = scheduler.plugins["shuffle"]
     assign = plugin._calculate_worker_for
 
     def assign_within_kind(spec: Any) -> Any:
-        barrier = scheduler.tasks[barrier_key(spec.id)]
-        if barrier.worker_restrictions:
+        barrier = _barrier(scheduler, spec.id)
+        if barrier is None or barrier.worker_restrictions:
             return assign(spec)
         output = next(iter(barrier.dependents), barrier)
         needs = tuple((output.resource_restrictions or {}).items())
@@ -34,20 +46,20 @@ def confine(scheduler: Scheduler) -> None:
     plugin._calculate_worker_for = assign_within_kind
 
 
-def takes_part(scheduler: Scheduler, address: str) -> bool:
+def takes_part_in_shuffle(scheduler: Scheduler, address: str) -> bool:
     """Whether a running shuffle would start again if this worker left."""
     plugin: Any = scheduler.plugins["shuffle"]
     return any(
         address in shuffle.participating_workers
-        and (barrier := scheduler.tasks.get(barrier_key(shuffle_id))) is not None
+        and (barrier := _barrier(scheduler, shuffle_id)) is not None
         and barrier.state not in ("released", "erred")
         and bool(barrier.waiters)
         for shuffle_id, shuffle in plugin.active_shuffles.items()
     )
 
 
-def expect_only_those_that_stay(scheduler: Scheduler, dismissed: Container[Any]) -> None:
-    """Dask waits for as many workers as there were, and the pool brings back no dismissed one."""
+def restart_without(scheduler: Scheduler, draining: Container[Any]) -> None:
+    """Dask waits for as many workers as there were, but a draining one does not come back."""
     restart = scheduler.restart_workers
 
     async def restart_workers(
@@ -57,8 +69,8 @@ def expect_only_those_that_stay(scheduler: Scheduler, dismissed: Container[Any])
         outcome = await restart(workers, wait_for_workers=False, timeout=timeout, **more)
 
         def missing() -> int:
-            staying = sum(name not in dismissed for name in names)
-            return staying - sum(w.name not in dismissed for w in scheduler.workers.values())
+            staying = sum(name not in draining for name in names)
+            return staying - sum(w.name not in draining for w in scheduler.workers.values())
 
         deadline = asyncio.get_running_loop().time() + timeout
         while wait_for_workers and missing() > 0:
@@ -72,11 +84,8 @@ def expect_only_those_that_stay(scheduler: Scheduler, dismissed: Container[Any])
     scheduler.restart_workers = scheduler.handlers["restart_workers"] = restart_workers  # type: ignore[method-assign]
 
 
-_LISTEN_SECONDS = 10
-
-
-def listen_before_judging(scheduler: Scheduler) -> None:
-    """After the driver was stopped or held the GIL, every worker looks overdue to `worker-ttl`."""
+def defer_worker_ttl(scheduler: Scheduler, suspended: Callable[[], bool]) -> None:
+    """Every worker looks overdue after the server was stopped, held the GIL or was cut off."""
     if (callback := scheduler.periodic_callbacks.get("worker-ttl")) is None:
         return
 
@@ -84,7 +93,17 @@ def listen_before_judging(scheduler: Scheduler) -> None:
         while True:
             began = time.time()
             await asyncio.sleep(_LISTEN_SECONDS)
+            if suspended():
+                return None
             if time.time() - began < 1.5 * _LISTEN_SECONDS:
                 return await scheduler.check_worker_ttl()
 
     callback.callback = lambda: scheduler._ongoing_background_tasks.call_soon(check)
+
+
+def extend_tcp_timeout(scheduler: Scheduler, address: str, seconds: float) -> None:
+    """Dask drops a silent worker's stream after 30 s. The node's lease is to decide that."""
+    comm = scheduler.stream_comms[address].comm
+    if isinstance(comm, TCP) and comm.stream and comm.stream.socket:
+        with contextlib.suppress(OSError):
+            keep_alive(comm.stream.socket, _PROBE_SECONDS, seconds)

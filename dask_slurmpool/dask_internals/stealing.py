@@ -20,7 +20,7 @@ _WORTH_MOVING_SECONDS = 0.1
 Asked = set[tuple[TaskState, WorkerState]]
 
 
-def share_backlog(scheduler: Scheduler, workers: Collection[WorkerState], asked: Asked) -> None:
+def steal_within_kind(scheduler: Scheduler, workers: Collection[WorkerState], asked: Asked) -> None:
     """`asked` remembers requests: a task that stayed where it was had started, as the scheduler
     learns only from the next heartbeat.
     """

@@ -1,35 +1,54 @@
 """The scheduler as the pool sees it: what work there is, and how to take workers away from it."""
 
 import asyncio
+import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
+from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.collections import LRU
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
-from ..client import routing
 from ..errors import SlurmPoolError
-from ..model.events import Notice, Post, WorkerDisconnected, WorkerDrained, WorkerJoined
+from ..model.events import (
+    DataLost,
+    DrainFailed,
+    Notice,
+    Post,
+    TasksRunning,
+    WorkerCrashed,
+    WorkerDisconnected,
+    WorkerDrained,
+    WorkerJoined,
+)
 from ..model.kinds import Kind, kind_name
-from ..model.targets import Batch, Demand, Load, Observation
-from ..tasks import Breath, Tasks
-from . import blame, patches
-from .demand import RunnableTasks, kind_for, supplies
+from ..model.targets import Batch, Demand, Load, Observation, PinnedTask, SchedulerState
+from ..model.tunables import GRACE
+from ..tasks import Tasks, Yielder, unexpected
+from . import patches
+from .blame import Blame
+from .demand import RunnableTasks, awaited_by_tasks, kind_for, needs_of, supplies
 from .departures import REMEMBERED, Departures
-from .draining import STIMULUS, Drain, is_irreplaceable
-from .stealing import Asked, share_backlog
+from .draining import STIMULUS, WorkerDrain, is_irreplaceable
+from .holds import Holds, fail, is_held
+from .quarantine import Quarantine
+from .stealing import Asked, steal_within_kind
 
 _FAILED_AT_ONCE = 500
 _NUDGE_SECONDS = 0.02
-_SHARE_SECONDS = 0.1
+_CHORE_SECONDS = 0.1
 _RECIPIENTS = 64
+_CLOSED = "slurmpool-lost"
 
 
 class Workload(SchedulerPlugin):
+    """The reconciler's backend for Dask's scheduler. No call to it waits."""
+
     name = "slurmpool"
 
     def __init__(
@@ -39,60 +58,74 @@ class Workload(SchedulerPlugin):
         wake: Callable[[], None],
         on_close: Callable[[], Awaitable[None]],
         has_crash_reports: bool,
+        longest_silence: float,
     ) -> None:
-        """Without `has_crash_reports`, agents cannot tell which tasks a dead worker was running."""
+        """A worker's connection is kept through `longest_silence` seconds."""
         self._scheduler, self._post, self._wake = scheduler, post, wake
         self._on_close, self._has_crash_reports = on_close, has_crash_reports
-        self._kinds: dict[str, Kind] = {}
+        self._longest_silence = longest_silence
+        self._kinds: Mapping[str, Kind] = {}
         self._known: dict[str, WorkerState] = {}  # by address, until their removal is over
+        self._joined_at: dict[str, float] = {}
         self._by_kind: defaultdict[str, set[WorkerState]] = defaultdict(set)
         self._drains: dict[str, asyncio.Task[None]] = {}
-        self._dismissed: LRU[str, None] = LRU(REMEMBERED)
-        self._departures = Departures(scheduler)
+        self._leaving: LRU[str, None] = LRU(REMEMBERED)  # names of all that were drained
+        self._removed: LRU[str, None] = LRU(REMEMBERED)
+        self._last_running: LRU[str, Sequence[str]] = LRU(REMEMBERED)
         self._nudged = False
-        self._seen = 0
+        self._assigned = 0
+        self._ttl_from = 0.0
         self._tasks = Tasks()
-        self._blame = blame.Blame(scheduler)
+        self._departures, self._holds = Departures(scheduler), Holds(scheduler)
+        self._blame = Blame(scheduler, self._holds)
+        self._quarantine = Quarantine(scheduler, self._holds, self._blame.allowed)
         self._runnable = RunnableTasks(scheduler, self._nudge)
         scheduler.add_plugin(self)
         scheduler.add_plugin(self._runnable)
-        patches.confine(scheduler)
-        patches.expect_only_those_that_stay(scheduler, self._dismissed)
-        patches.listen_before_judging(scheduler)
-        self._tasks.start(self._share_backlogs())
+        patches.confine_shuffles(scheduler)
+        patches.restart_without(scheduler, self._leaving)
+        patches.defer_worker_ttl(scheduler, lambda: time.monotonic() < self._ttl_from)
+        self._tasks.start(self._do_chores())
 
-    # What the pool asks.
+    # What the reconciler asks.
 
     async def observe(self, kinds: Mapping[str, Kind], adaptive: bool) -> Observation:
         """Only an `adaptive` pool needs to know how much data each kind holds."""
-        for name in kinds.keys() - self._kinds.keys():
-            routing.protect(kinds[name].resources)
-        self._kinds = dict(kinds)
-        self._blame.carry_out()
-        self._departures.fail_stranded(self._runnable.pinned)
-        for text in self._departures.news():
-            self._post(Notice(text))
+        self._kinds, runnable, ordered = kinds, self._runnable, list(kinds.values())
+        pinned = tuple(islice(self._pinned(), _FAILED_AT_ONCE))
         batches: dict[str, list[Batch]] = {name: [] for name in kinds}
-        unserved = {}
-        for bucket in self._runnable.buckets():
-            if kind := kind_for(bucket.needs, list(kinds.values())):
+        unserved, general = {}, False
+        for bucket in runnable.buckets():
+            general |= not bucket.needs
+            if kind := kind_for(bucket.needs, ordered):
                 batches[kind.name].append(bucket.batch_for(kind))
             elif not self._offered(bucket.needs):
                 unserved[bucket.needs] = dict(bucket.needs)
-        demand, breath = {}, Breath()
-        waiting = self._runnable.waiting_by_kind(list(kinds.values()))
-        for name in kinds:
-            holders = [w for w in self._by_kind[name] if w.has_what] if adaptive else []
-            held = sum(worker.nbytes for worker in holders)
-            demand[name] = Demand(batches[name], held, bool(holders), waiting[name])
-            await breath()
-        seen, self._seen = self._seen, self._runnable.ever_runnable
-        busy = seen != self._seen or any(batches.values())
-        return Observation(demand, tuple(unserved.values()), busy, self._runnable.longest_task)
-
-    def running(self) -> int:
-        """Workers that take tasks, whoever started them."""
-        return len(self._scheduler.running)
+        demand, pause, waiting = {}, Yielder(), runnable.waiting_by_kind(ordered)
+        nested = awaited_by_tasks(self._scheduler)
+        awaited = {kind_for(needs, ordered) for needs in nested or ()}
+        for name, kind in kinds.items():
+            workers = self._by_kind[name]
+            holders = [worker for worker in workers if worker.has_what] if adaptive else []
+            demand[name] = Demand(
+                batches[name],
+                bytes_held=sum(worker.nbytes for worker in holders),
+                holds_data=bool(holders),
+                waiting=waiting[name],
+                seceded=sum(len(worker.long_running) for worker in workers) if nested else 0,
+                awaited=kind in awaited,
+            )
+            await pause()
+        before, self._assigned = self._assigned, runnable.assigned
+        return Observation(
+            demand,
+            tuple(unserved.values()),
+            pinned,
+            ran=before != self._assigned or bool(runnable.processing),
+            general=general,
+            longest_task=runnable.longest_task,
+            workers=len(self._scheduler.running),
+        )
 
     def load(self, name: str) -> Load:
         if (worker := self._find(name)) is None:
@@ -100,33 +133,59 @@ class Workload(SchedulerPlugin):
         pinned = bool(worker.actors) or is_irreplaceable(self._scheduler, worker)
         return Load(pinned, len(worker.processing), worker.nbytes)
 
+    def state_of(self, name: str) -> SchedulerState:
+        if name in self._drains:
+            return "draining"
+        if (worker := self._find(name)) is None:
+            return "absent"
+        return "joining" if worker.status in (Status.init, Status.starting) else "running"
+
     def drain(self, name: str, at_once: bool, deadline: float) -> None:
         """Until `deadline`, the worker first finishes what no other could take over."""
-        self._dismissed[name] = None
+        self._leaving[name] = None
         if earlier := self._drains.pop(name, None):
             earlier.cancel()
         self._drains[name] = self._tasks.start(self._drain(name, at_once, deadline))
 
-    def forget(self, names: Collection[str], at_walltime: bool = False) -> None:
-        """These workers are gone, or as good as, through no task's fault."""
-        self._blame.clear(set(names))
+    def remove_workers(
+        self, names: Collection[str], cause: str, at_walltime: bool = False, suspect: bool = False
+    ) -> None:
+        """These workers are gone, or are about to be. Their tasks may be `suspect`, no more."""
+        self._departures.explain(names, cause)
+        self._removed.update(dict.fromkeys(names))
         workers = list(filter(None, map(self._find, names)))
         for worker in workers:
             # First all stop taking tasks, or each would be handed those of the one before.
-            self._scheduler.handle_worker_status_change(Status.closing, worker, "slurmpool-lost")
+            self._scheduler.handle_worker_status_change(Status.closing, worker, _CLOSED)
+            self._note_tasks(worker, [task.key for task in worker.processing])
             if at_walltime:
-                self._blame.cut_off(worker)
+                self._blame.cut_off(worker, self._last_running.pop(str(worker.name), ()))
+        if suspect:
+            self._quarantine.await_cause(names)
+        self._blame.clear(set(names))
         if workers:
             self._tasks.start(self._remove(workers))
 
-    def judge(self, address: str, suspects: frozenset[str] | None) -> None:
-        self._blame.decide(address, suspects)
+    def remove_leftovers(self) -> None:
+        """Workers whose removal failed, or that came back afterwards."""
+        names = [name for name in self._removed if name in self._scheduler.aliases]
+        if workers := list(filter(None, map(self._find, names))):
+            self._tasks.start(self._remove(workers))
 
-    def fail(self, kind: str | None, error: SlurmPoolError, spare_general: bool = False) -> None:
-        """Fail the waiting tasks of a kind that will have no worker; with None, those of no kind.
+    def hear(self, report: WorkerCrashed | TasksRunning) -> None:
+        if isinstance(report, WorkerCrashed):
+            self._blame.report(report.address, report.suspects)
+        else:
+            self._last_running.update(report.keys)
 
-        `spare_general` leaves those that could run on any worker.
-        """
+    def blame(self, names: Collection[str], what: str) -> None:
+        self._quarantine.blame(names, what)
+
+    def suspend_worker_ttl(self, seconds: float) -> None:
+        self._ttl_from = time.monotonic() + seconds
+
+    def fail(self, kind: str | None, error: SlurmPoolError, spare_general: bool) -> None:
+        """Fail the waiting tasks of a kind that gets no worker; with None, those of no kind."""
         scheduler, kinds = self._scheduler, list(self._kinds.values())
         for bucket in list(self._runnable.buckets()):
             owner = kind_for(bucket.needs, kinds)
@@ -136,9 +195,12 @@ class Workload(SchedulerPlugin):
                 tasks = (scheduler.tasks[key] for key in islice(bucket.keys, _FAILED_AT_ONCE))
                 keys = [task.key for task in tasks if kind or not task.loose_restrictions]
                 before = len(bucket.keys)
-                blame.fail(scheduler, keys, error)
+                fail(scheduler, keys, error)
                 if 0 < len(bucket.keys) < before:
                     self._wake()
+
+    def fail_task(self, key: Any, error: SlurmPoolError) -> None:
+        fail(self._scheduler, [key], error)
 
     async def stop(self) -> None:
         await self._tasks.cancel()
@@ -151,25 +213,27 @@ class Workload(SchedulerPlugin):
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         state = self._known[worker] = scheduler.workers[worker]
+        self._joined_at[worker] = time.monotonic()
         self._by_kind[kind_name(state.name)].add(state)
 
     def log_event(self, topic: str, msg: Any) -> None:
         if (worker := self._known.get(topic)) is None or not isinstance(msg, dict):
             return
-        if msg.get("action") == "worker-status-change" and msg["prev-status"] in (
-            "init",
-            "starting",
-        ):
+        action, kind = msg.get("action"), kind_name(worker.name)
+        if action == "worker-status-change" and msg["prev-status"] in ("init", "starting"):
             self._post(WorkerJoined(str(worker.name)))
-        elif msg.get("action") == "remove-worker":
+            if kind in self._kinds:
+                patches.extend_tcp_timeout(self._scheduler, topic, self._longest_silence)
+        elif action == "remove-worker":
             # This comes before the worker's tasks are handed out again.
-            del self._known[topic]
-            self._by_kind[kind := kind_name(worker.name)].discard(worker)
             self._post(WorkerDisconnected(str(worker.name)))
             if not msg["expected"]:
-                witnessed = self._has_crash_reports and kind in self._kinds
-                self._blame.open(worker, msg["processing-tasks"], witnessed)
-            self._departures.record(worker, msg, by_order=msg["stimulus_id"] == STIMULUS)
+                self._note_tasks(worker, msg["processing-tasks"])
+                expect_report = self._has_crash_reports and kind in self._kinds
+                self._blame.died(worker, msg["processing-tasks"], expect_report)
+            del self._known[topic], self._joined_at[topic]
+            self._by_kind[kind].discard(worker)
+            self._departures.record(worker, msg, drained=msg["stimulus_id"] == STIMULUS)
 
     async def before_close(self) -> None:
         await self._on_close()
@@ -187,6 +251,34 @@ class Workload(SchedulerPlugin):
             supplies(w.resources, needs) and w.status != Status.closing_gracefully for w in workers
         )
 
+    def _pinned(self) -> Iterator[PinnedTask]:
+        """A task may name a worker that is about to start, so it first gets a moment."""
+        pinned, now = self._runnable.pinned, time.monotonic()
+        for task, since in list(pinned.items()):
+            names = tuple(
+                sorted({*(task.worker_restrictions or ()), *(task.host_restrictions or ())})
+            )
+            if task.state != "no-worker" or not names:
+                del pinned[task]
+            elif is_held(task) or task.loose_restrictions or any(map(self._is_there, names)):
+                continue
+            elif not task.host_restrictions and all(map(self._departures.has_left, names)):
+                yield PinnedTask(task.key, names, have_left=True)
+            elif not self._offered(needs_of(task)):
+                pinned[task] = now
+            elif now - since >= 2 * GRACE:
+                del pinned[task]
+                self._runnable.set_aside(task)
+                yield PinnedTask(task.key, names, have_left=False)
+
+    def _is_there(self, name: str) -> bool:
+        scheduler = self._scheduler
+        return name in scheduler.workers or name in scheduler.aliases or name in scheduler.host_info
+
+    def _note_tasks(self, worker: WorkerState, keys: Collection[Key]) -> None:
+        lived = time.monotonic() - self._joined_at.get(worker.address, 0)
+        self._quarantine.left(worker, keys, lived)
+
     def _nudge(self) -> None:
         """Wake the pool, but once for a burst of submissions."""
 
@@ -203,13 +295,17 @@ class Workload(SchedulerPlugin):
             text = f"Worker {name} stays for now: it holds results that no other has taken yet."
             self._post(Notice(text))
 
-        if worker := self._find(name):
-            drain = Drain(
-                self._scheduler, worker, lambda: self._recipients(kind_name(name)), stalled
-            )
-            await drain.run(at_once, deadline)
+        try:
+            if worker := self._find(name):
+                recipients = partial(self._recipients, kind_name(name))
+                await WorkerDrain(self._scheduler, worker, recipients, stalled).run(
+                    at_once, deadline
+                )
+        except Exception as error:
+            self._post(DrainFailed(name, unexpected(error, "a drain").text))
+        else:
+            self._post(WorkerDrained(name))
         del self._drains[name]
-        self._post(WorkerDrained(name))
 
     def _recipients(self, name: str) -> list[WorkerState]:
         """Workers of the same kind, or else of the same image, or else any."""
@@ -226,15 +322,20 @@ class Workload(SchedulerPlugin):
 
     async def _remove(self, workers: Iterable[WorkerState]) -> None:
         for worker in workers:
-            await self._scheduler.remove_worker(
-                worker.address, stimulus_id="slurmpool-lost", expected=True
-            )
+            await self._scheduler.remove_worker(worker.address, stimulus_id=_CLOSED, expected=True)
             await asyncio.sleep(0)
 
-    async def _share_backlogs(self) -> None:
+    async def _do_chores(self) -> None:
         asked: defaultdict[str, Asked] = defaultdict(set)
         while True:
-            await asyncio.sleep(_SHARE_SECONDS * (1 + len(self._known) / 1000))
-            for name in list(self._kinds) if self._scheduler.idle else ():
-                share_backlog(self._scheduler, self._by_kind[name], asked[name])
-                await asyncio.sleep(0)
+            await asyncio.sleep(_CHORE_SECONDS * (1 + len(self._known) / 1000))
+            try:
+                self._holds.fail_due()
+                self._quarantine.advance(lambda task: self._offered(needs_of(task)))
+                for text in self._departures.losses():
+                    self._post(DataLost(text))
+                for name in list(self._kinds) if self._scheduler.idle else ():
+                    steal_within_kind(self._scheduler, self._by_kind[name], asked[name])
+                    await asyncio.sleep(0)
+            except Exception as error:
+                self._post(unexpected(error, "the scheduler's plugin"))

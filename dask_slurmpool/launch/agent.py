@@ -1,4 +1,4 @@
-"""The driver's end of one agent, from its launch to its end."""
+"""The server's end of one agent, from its launch to its end."""
 
 import asyncio
 import contextlib
@@ -10,24 +10,27 @@ from typing import Any
 
 from distributed.comm.addressing import unparse_host_port
 
+from ..debug import debug
 from ..errors import LaunchError
 from ..model.driver import Driver
-from ..model.events import NodeLost, Notice, Post, WorkerCrashed, WorkerRemoved
+from ..model.events import NodeLost, Notice, Post, TasksRunning, WorkerCrashed, WorkerRemoved
 from ..model.failures import Fault
 from ..model.kinds import Kind
 from ..model.ledger import Node
 from ..node import boot, lease
 from ..node.protocol import MARK, Booking, encode
-from ..server.leases import Lease, LeaseServer
 from ..settings.cluster import Settings
 from ..shell.base import LoginRefused, Process, ShellError, copy_lines, framed, lines
+from ..shell.leases import HeldLease, Leases
 from . import apptainer, config, script
 from .launchers import Launcher
 from .logs import Logs
 
-_LAST_WORDS_SECONDS = 2
+_LAST_OUTPUT_SECONDS = 2
 # The pool ends an agent itself; this much past the walltime, the agent's lease does.
 _OVERTIME_SECONDS = 5
+# A task that holds the GIL hides from the scheduler, so the agent is asked, this long ahead.
+_LIST_TASKS_SECONDS = 2
 
 
 @dataclass
@@ -36,16 +39,16 @@ class LaunchContext:
 
     settings: Settings
     launchers: list[Launcher]  # the last to work is first
-    leases: LeaseServer
+    leases: Leases
     logs: Logs
     post: Post
-    scheduler: tuple[str, int]  # its protocol and port; each node finds its own route to the host
     keys: dict[str, Any] | None
     driver: Driver
-    threaded: set[str] = field(default_factory=set)
+    scheduler: tuple[str, int] = ("", 0)  # its protocol and port; each node finds its own route
+    threaded: set[str] = field(default_factory=set)  # modules whose import starts threads
 
 
-class _Unfit(Exception):
+class _LauncherFailed(Exception):
     """This launcher does not work here, and another may."""
 
 
@@ -54,6 +57,8 @@ class _StartAgain(Exception):
 
 
 class Agent:
+    """Launches one agent, sends it commands, and turns its reports into events."""
+
     def __init__(self, context: LaunchContext, job_id: str, node: Node, kind: Kind) -> None:
         """It is named after `kind`, and also serves others that have the same software."""
         self._context, self._job_id, self._node, self._software = (
@@ -65,8 +70,9 @@ class Agent:
         self.name = f"agent {node.name} {job_id} {kind.name}"
         self.workers: dict[str, Booking] = {}
         self._ends_at = math.inf
+        self._last_call: asyncio.TimerHandle | None = None
         self._flushed = asyncio.Event()
-        self._ready: tuple[Process, Lease] | None = None
+        self._ready: tuple[Process, HeldLease] | None = None
 
     def start(self, bookings: list[Booking]) -> None:
         self.workers |= {booking["name"]: booking for booking in bookings}
@@ -76,7 +82,7 @@ class Agent:
         if self._ready:
             self._ready[0].write(encode({"op": "stop", "name": name}))
         elif self.workers.pop(name, None):
-            self._context.post(WorkerRemoved((name,)))
+            self._context.post(WorkerRemoved(name))
 
     async def flush(self) -> None:
         """Fetch what workers have printed and the agent has not sent yet."""
@@ -84,37 +90,45 @@ class Agent:
             self._flushed.clear()
             self._ready[0].write(encode({"op": "flush"}))
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._flushed.wait(), _LAST_WORDS_SECONDS)
+                await asyncio.wait_for(self._flushed.wait(), _LAST_OUTPUT_SECONDS)
 
     def end_at(self, moment: float) -> None:
         self._ends_at = moment
+        if self._last_call:
+            self._last_call.cancel()
+        if self._ready and moment < math.inf:
+            process, loop = self._ready[0], asyncio.get_running_loop()
+            at = moment - _LIST_TASKS_SECONDS
+            self._last_call = loop.call_at(at, process.write, encode({"op": "list"}))
         if self._ready:
             self._ready[1].end_in(moment - asyncio.get_running_loop().time() + _OVERTIME_SECONDS)
 
     async def run(self) -> Fault | None:
         """Returns when the agent has ended, with a fault if it never became ready."""
-        objections: list[str] = []
-        lasting = True
+        problems: list[str] = []
+        retryable = False
         for launcher in list(self._context.launchers):
             try:
                 while True:
                     with contextlib.suppress(_StartAgain):
-                        return await self._run_through(launcher, objections)
-            except _Unfit as error:
-                objections.append(str(error))
+                        return await self._run_through(launcher, problems)
+            except _LauncherFailed as error:
+                debug("%s failed for %s: %s", launcher.name, self.name, error)
+                problems.append(str(error))
                 cause = error.__cause__
-                lasting &= cause is None or isinstance(cause, LoginRefused)
-        return self._fault("\n".join(objections), lasting=lasting)
+                retryable |= cause is not None and not isinstance(cause, LoginRefused)
+        return self._fault("\n".join(problems), retryable=retryable)
 
-    async def _run_through(self, launcher: Launcher, objections: list[str]) -> Fault | None:
+    async def _run_through(self, launcher: Launcher, problems: list[str]) -> Fault | None:
         context, settings, software = self._context, self._context.settings, self._software
+        debug("Starting %s with %s", self.name, launcher.name)
         try:
             process = await launcher.start(
                 self._job_id, self._node, script.agent_shell(settings, software), software.uses_gpus
             )
         except ShellError as error:
-            raise _Unfit(error) from error
-        held = context.leases.grant(self._on_lease_dropped)
+            raise _LauncherFailed(error) from error
+        held = context.leases.grant(self._on_lease_dropped, place=self._node.key)
         said: deque[str] = deque(maxlen=20)
 
         def log(line: str) -> None:
@@ -131,7 +145,7 @@ class Agent:
             )
             process.write(framed(text))
             process.write(
-                config.greeting(settings, software, driver, node, context.keys, context.threaded)
+                config.agent_input(settings, software, driver, node, context.keys, context.threaded)
             )
             async for line in lines(process.stdout):
                 if not line:
@@ -140,7 +154,7 @@ class Agent:
                     log(line.decode(errors="replace") + "\n")
                 elif (message := json.loads(line.removeprefix(MARK)))["op"] == "ready":
                     await self._become_ready(process, held, errors)
-                    self._prefer(launcher, objections)
+                    self._prefer(launcher, problems)
                 else:
                     self._hear(message)
             if self._ready:
@@ -148,17 +162,20 @@ class Agent:
             held.close()
             status = None
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LAST_WORDS_SECONDS):
+                async with asyncio.timeout(_LAST_OUTPUT_SECONDS):
                     await errors
                     status = await process.wait()
             return self._explain(status, "".join(said).strip())
         finally:
             self._ready = None
+            self.end_at(self._ends_at)  # which now only stops the timer
             held.close()
             errors.cancel()
-            await process.end(grace=_LAST_WORDS_SECONDS)
+            await process.end(grace=_LAST_OUTPUT_SECONDS)
 
-    async def _become_ready(self, process: Process, held: Lease, ended: asyncio.Task[None]) -> None:
+    async def _become_ready(
+        self, process: Process, held: HeldLease, ended: asyncio.Task[None]
+    ) -> None:
         taken = asyncio.ensure_future(held.taken.wait())
         try:
             await asyncio.wait([taken, ended], return_when=asyncio.FIRST_COMPLETED)
@@ -169,10 +186,10 @@ class Agent:
             self.end_at(self._ends_at)
             self._send_start(list(self.workers.values()))
 
-    def _prefer(self, launcher: Launcher, objections: list[str]) -> None:
-        if objections and self._context.launchers[0] is not launcher:
+    def _prefer(self, launcher: Launcher, problems: list[str]) -> None:
+        if problems and self._context.launchers[0] is not launcher:
             self._context.launchers.sort(key=lambda other: other is not launcher)
-            self._context.post(Notice(f"Using {launcher.name} from now on. {objections[0]}"))
+            self._context.post(Notice(f"Using {launcher.name} from now on. {problems[0]}"))
 
     def _send_start(self, bookings: list[Booking]) -> None:
         if self._ready:
@@ -194,13 +211,15 @@ class Agent:
                 context.post(
                     WorkerCrashed(address, None if suspects is None else frozenset(suspects))
                 )
-            case {"op": "ended", "name": name, "error": error, "lasting": lasting}:
+            case {"op": "ended", "name": name, "error": error, "retryable": retryable}:
                 del self.workers[name]
                 words = f"Worker {name} {error}. Its log ends:\n{context.logs.tail(name)}"
                 context.logs.retire(name)
                 context.post(
-                    WorkerRemoved((name,), self._fault(words, True, lasting) if error else None)
+                    WorkerRemoved(name, self._fault(words, True, retryable) if error else None)
                 )
+            case {"op": "running", "tasks": tasks}:
+                context.post(TasksRunning(tasks))
             case {"op": "flushed"}:
                 self._flushed.set()
             case {"op": "notice", "text": text}:
@@ -214,7 +233,7 @@ class Agent:
 
     def _explain(self, status: int | None, words: str) -> Fault:
         if status == script.WRONG_PLACE:
-            raise _Unfit(words)
+            raise _LauncherFailed(words)
         if status == script.NO_INTERPRETER:
             words += "\nCheck `python`."
         definite = (boot.UNUSABLE, script.NO_INTERPRETER, apptainer.NO_IMAGE)
@@ -222,12 +241,12 @@ class Agent:
             "executable file not found" in words or "stat " in words
         )
         of_kind = status in definite or no_interpreter_in_image
-        lasting = of_kind or status == apptainer.MISSING or lease.NO_ROUTE in words
-        return self._fault(words or f"The agent ended with status {status}.", of_kind, lasting)
+        terminal = of_kind or status == apptainer.MISSING or lease.NO_ROUTE in words
+        return self._fault(words or f"The agent ended with status {status}.", of_kind, not terminal)
 
-    def _fault(self, words: str, of_kind: bool = False, lasting: bool = False) -> Fault:
+    def _fault(self, words: str, of_kind: bool = False, retryable: bool = True) -> Fault:
         error = LaunchError(f"Workers could not be started on {self._node.name}:\n{words}")
-        return Fault(error, of_kind, lasting)
+        return Fault(error, of_kind, retryable)
 
     def _on_lease_dropped(self, node: str, silent: bool) -> None:
         if silent:

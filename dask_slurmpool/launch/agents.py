@@ -1,14 +1,16 @@
 """Every agent of a pool: one for each node and kind of software."""
 
 import asyncio
+import shlex
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ..errors import LaunchError
-from ..model.events import WorkerRemoved
+from ..model.events import AgentEnded, WorkerRemoved
 from ..model.failures import Fault
 from ..model.kinds import Kind, Software
 from ..model.ledger import Held, Node, NodeKey, Worker
-from ..model.tunables import AGENTS_END
+from ..model.tunables import AGENTS_END, PULL_TIMEOUT
 from ..settings.kinds import is_remote
 from ..shell.base import Shell, ShellError, run
 from ..tasks import Tasks
@@ -17,6 +19,8 @@ from .agent import Agent, LaunchContext
 
 
 class Agents:
+    """Starts and ends agents, and passes the reconciler's commands on to them."""
+
     def __init__(self, context: LaunchContext, login: Shell) -> None:
         """`login` is where images are pulled: unlike nodes, it is likely to reach a registry."""
         self._context, self._login = context, login
@@ -31,47 +35,46 @@ class Agents:
             return
         text = script.pull_script(settings, image) + "\0"
         try:
-            reply = await run(self._login, script.login_shell(settings), text, timeout=None)
+            reply = await run(self._login, script.login_shell(settings), text, timeout=PULL_TIMEOUT)
         except ShellError as error:
             raise LaunchError(f"The image {image} could not be pulled: {error}") from None
         if reply.status not in (0, apptainer.MISSING):  # with no Apptainer here, a node pulls it
             raise LaunchError(f"The image {image} could not be pulled:\n{reply.stderr[-2000:]}")
 
-    def warm(self, held: Held, node: Node, kind: Kind, too_soon: bool = False) -> Agent:
+    def start_agent(self, held: Held, node: Node, kind: Kind, early: bool = False) -> Agent:
         """The kind's agent on that node, which is launched if there is none.
 
-        What it needs may not be there yet if it comes `too_soon`, so its first failure is excused.
+        What an `early` one needs may not be there yet, so it gets a second try.
         """
         here = self._agents.setdefault(node.key, {})
         if kind.software not in here:
             agent = Agent(self._context, held.job_id, node, kind)
             agent.end_at(held.ends_at)
-            task = self._tasks.start(self._run(agent, node.key, kind.software, too_soon))
+            task = self._tasks.start(self._run(agent, node.key, kind.software, early))
             here[kind.software] = agent, task
         return here[kind.software][0]
 
-    def cool(self, node: NodeKey, kind: Kind) -> None:
-        """End the kind's agent on that node. It has no workers."""
-        if found := self._agents.get(node, {}).pop(kind.software, None):
-            self._retire_logs(found[0])
-            found[1].cancel()
+    def stop_agent(self, node: NodeKey, kind: Kind) -> str:
+        """End the kind's agent on that node, with any workers, and return its last output."""
+        if (found := self._agents.get(node, {}).pop(kind.software, None)) is None:
+            return ""
+        agent, task = found
+        task.cancel()
+        output = self._context.logs.tail(agent.name)
+        self._retire_logs(agent)
+        return output
 
-    def start(self, held: Held, node: Node, kind: Kind, workers: Sequence[Worker]) -> None:
-        self.warm(held, node, kind).start([config.booking(kind, worker) for worker in workers])
+    def start_workers(self, held: Held, node: Node, kind: Kind, workers: Sequence[Worker]) -> None:
+        self.start_agent(held, node, kind).start(
+            [config.booking(kind, worker) for worker in workers]
+        )
 
-    def stop(self, node: NodeKey, name: str) -> None:
-        for agent, _ in self._agents.get(node, {}).values():
-            if name in agent.workers:
-                agent.stop(name)
-
-    def abandon(self, node: NodeKey, kind: Kind, fault: Fault) -> None:
-        """End the kind's agent on that node, with its workers."""
-        if found := self._agents.get(node, {}).pop(kind.software, None):
-            agent, task = found
-            said = self._context.logs.tail(agent.name)
-            error = LaunchError(f"{fault.error}\n{said}".strip())
-            self._bury(agent, Fault(error, fault.of_kind, fault.lasting))
-            task.cancel()
+    def stop_worker(self, node: NodeKey, name: str) -> None:
+        agents = (agent for agent, _ in self._agents.get(node, {}).values())
+        if agent := next((agent for agent in agents if name in agent.workers), None):
+            agent.stop(name)
+        else:
+            self._context.post(WorkerRemoved(name))
 
     def retime(self, nodes: Iterable[Node], ends_at: float) -> None:
         for node in nodes:
@@ -88,39 +91,53 @@ class Agents:
         self._leaving.add(leaving := self._tasks.start(self._disconnect(node, tasks)))
         leaving.add_done_callback(self._leaving.discard)
 
-    def leave_all(self) -> None:
-        for node in list(self._agents):
-            self.leave(node)
+    async def leave_all(self) -> None:
+        try:
+            if self._context.settings.log_directory:  # so that its files are complete
+                agents = (agent for here in self._agents.values() for agent, _ in here.values())
+                await asyncio.gather(*(agent.flush() for agent in agents))
+        finally:
+            for node in list(self._agents):
+                self.leave(node)
+
+    def describe(self, kind: Kind, node: Node, lease: str) -> str:
+        """What starts the kind's agent on a node, for people to read."""
+        context, software = self._context, kind.software
+        # Variables may hold secrets, and this text gets pasted into bug reports.
+        driver = replace(context.driver, environment={})
+        on_node = script.agent_script(context.settings, software, driver, "JOB", node, lease)
+        shell = script.agent_shell(context.settings, software)
+        launches = "\n# or else\n".join(
+            shlex.join(launcher.argv("JOB", node, shell, software.uses_gpus))
+            for launcher in context.launchers
+        )
+        return (
+            f"# On each of its nodes:\n{launches}\n\n"
+            f"# Its input, which also carries the driver's environment, `env`, the keys and the\n"
+            f"# agent:\n{on_node}\n"
+        )
 
     async def have_left(self) -> None:
         """Wait a moment for the agents that have been told to end."""
         if self._leaving:
             await asyncio.wait(self._leaving, timeout=AGENTS_END)
 
-    async def flush(self) -> None:
-        """Complete the files in `log_directory`, before the jobs are cancelled."""
-        if self._context.settings.log_directory:
-            agents = (agent for here in self._agents.values() for agent, _ in here.values())
-            await asyncio.gather(*(agent.flush() for agent in agents))
-
     async def close(self) -> None:
         """Call it after `leave_all`."""
         await self._tasks.wait()
         await self._context.logs.close()
 
-    async def _run(self, agent: Agent, node: NodeKey, software: Software, too_soon: bool) -> None:
+    async def _run(self, agent: Agent, node: NodeKey, software: Software, early: bool) -> None:
         try:
             fault = await agent.run()
-            if fault and too_soon and agent.workers:
+            if fault and early and agent.workers:
                 fault = await agent.run()
         except Exception as error:
             fault = Fault(LaunchError(f"The agent on {node.name} failed: {error!r}"))
-        del self._agents[node][software]
-        self._bury(agent, fault)
-
-    def _bury(self, agent: Agent, fault: Fault | None) -> None:
-        self._retire_logs(agent)
-        self._context.post(WorkerRemoved(tuple(agent.workers), fault, with_agent=True))
+        if self._agents.get(node, {}).get(software, (None,))[0] is agent:
+            del self._agents[node][software]
+            self._retire_logs(agent)
+            self._context.post(AgentEnded(node, tuple(agent.workers), fault))
 
     def _retire_logs(self, agent: Agent) -> None:
         for name in (*agent.workers, agent.name):

@@ -19,13 +19,13 @@ def find(settings: Settings) -> str:
     """Shell that defines the array `apptainer`, or exits."""
     if "apptainer" in settings.commands:
         return f"apptainer=({shlex.join(settings.command('apptainer'))})"
-    complaint = (
+    message = (
         "Neither apptainer nor singularity is on the PATH. Load it in `job_script_prologue`, "
         "as in ['module load apptainer'], or give its path in `commands`."
     )
     return (
         'apptainer=("$(command -v apptainer || command -v singularity)") ||\n'
-        f"    {{ echo {shlex.quote(complaint)} >&2; exit {MISSING}; }}"
+        f"    {{ echo {shlex.quote(message)} >&2; exit {MISSING}; }}"
     )
 
 

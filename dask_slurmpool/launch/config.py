@@ -1,4 +1,4 @@
-"""What is written to a new agent's input: its variables, its source and its orders."""
+"""What is written to a new agent's input: its variables, its source and its configuration."""
 
 import functools
 import shlex
@@ -35,7 +35,7 @@ _DEFAULTS = {
 }
 
 
-def greeting(
+def agent_input(
     settings: Settings,
     software: Software,
     driver: Driver,

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..model.ledger import Node, NodeKey
 from ..shell.base import Process
@@ -16,6 +16,8 @@ _LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "PATH", "LANG")
 
 
 class Launcher(Protocol):
+    """One way to run a command on a node."""
+
     name: str
 
     def argv(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> list[str]:
@@ -28,9 +30,11 @@ class Launcher(Protocol):
 
 
 class SshLauncher:
+    """Logs in to the node, with one connection for each node of each allocation."""
+
     name = "ssh"
 
-    def __init__(self, via: SshShell | None, **options: str) -> None:
+    def __init__(self, via: SshShell | None, **options: Any) -> None:
         self._via, self._options = via, options
         # By allocation too: a connection belongs to the job that adopted it.
         self._shells: dict[NodeKey, SshShell] = {}
@@ -40,8 +44,8 @@ class SshLauncher:
 
     async def start(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> Process:
         if node.key not in self._shells:
-            user = self._via.user if self._via else self._options
-            self._shells[node.key] = SshShell([node.name, *node.addresses], self._via, **user)
+            options = self._options | (self._via.user if self._via else {})
+            self._shells[node.key] = SshShell([node.name, *node.addresses], self._via, **options)
         return await self._shells[node.key].start(argv)
 
     async def forget(self, node: NodeKey) -> None:
@@ -50,6 +54,8 @@ class SshLauncher:
 
 
 class SrunLauncher:
+    """Starts a step of the job."""
+
     name = "srun"
 
     def __init__(self, slurm: SlurmClient) -> None:
@@ -75,6 +81,8 @@ class SrunLauncher:
 
 
 class LocalLauncher:
+    """Starts a process here, with as few variables as a login has."""
+
     name = "local"
 
     def argv(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> list[str]:

@@ -6,6 +6,8 @@ from collections import OrderedDict
 from pathlib import Path
 from urllib.parse import quote
 
+from ..tasks import in_thread
+
 logger = logging.getLogger(__name__)
 
 _TAIL_CHARACTERS = 2**14
@@ -14,11 +16,13 @@ _UNWRITTEN_CHARACTERS = 2**26
 
 
 class Logs:
+    """The output of one pool's workers and agents, by name."""
+
     def __init__(self, directory: str | None, prefix: str) -> None:
         self._directory, self._prefix = directory, prefix
         self._live: dict[str, str] = {}
         self._dead: OrderedDict[str, str] = OrderedDict()
-        self._troubled: set[str] = set()  # live, but an earlier process of theirs died
+        self._crashed: set[str] = set()  # live, but an earlier process of theirs died
         self._unwritten: dict[str, list[str]] = {}
         self._backlog = 0
         self._writing: asyncio.Task[None] | None = None
@@ -32,10 +36,10 @@ class Logs:
                 self._writing = asyncio.create_task(self._write_all())
 
     def note_death(self, name: str) -> None:
-        self._troubled.add(name)
+        self._crashed.add(name)
 
     def retire(self, name: str) -> None:
-        self._troubled.discard(name)
+        self._crashed.discard(name)
         if text := self._live.pop(name, ""):
             self._dead[name] = text
         if len(self._dead) > _DEAD_KEPT:
@@ -47,7 +51,7 @@ class Logs:
     def beyond_dask(self) -> dict[str, str]:
         """The logs that Dask cannot fetch: those of agents, and of workers that have died."""
         live = self._live.items()
-        return self._dead | {n: t for n, t in live if n in self._troubled or n.startswith("agent ")}
+        return self._dead | {n: t for n, t in live if n in self._crashed or n.startswith("agent ")}
 
     async def close(self) -> None:
         if self._writing:
@@ -56,10 +60,7 @@ class Logs:
     async def _write_all(self) -> None:
         while self._unwritten and self._directory:
             batch, self._unwritten, self._backlog = self._unwritten, {}, 0
-            try:
-                await asyncio.to_thread(self._write, batch)
-            except RuntimeError:  # the interpreter is exiting, and starts no threads
-                self._write(batch)
+            await in_thread(self._write, batch)
 
     def _write(self, batch: dict[str, list[str]]) -> None:
         assert self._directory

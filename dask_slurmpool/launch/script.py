@@ -91,13 +91,13 @@ def pull_script(settings: Settings, image: str) -> str:
 
 def _check_job(job_id: str) -> str:
     # Where ssh logins are adopted, they land in the user's newest job on the node.
-    complaint = (
+    message = (
         f"The login landed in job $SLURM_JOB_ID, not {job_id}. "
         "Where your jobs share a node, only srun can choose between them."
     )
     return (
         f'[ "${{SLURM_JOB_ID:-{job_id}}}" = {job_id} ] ||\n'
-        f'    {{ echo "{complaint}" >&2; exit {WRONG_PLACE}; }}'
+        f'    {{ echo "{message}" >&2; exit {WRONG_PLACE}; }}'
     )
 
 
@@ -144,18 +144,18 @@ def _scratch(directory: str | None) -> str:
     checks, word, end = [], "", 0
     for match in _VARIABLE.finditer(directory):
         name = match[1] or match[2]
-        complaint = shlex.quote(f"local_directory names ${name}, which is not set on the node.")
-        checks.append(f'[ -n "${{{name}}}" ] || {{ echo {complaint} >&2; exit {WRONG_PLACE}; }}')
+        message = shlex.quote(f"local_directory names ${name}, which is not set on the node.")
+        checks.append(f'[ -n "${{{name}}}" ] || {{ echo {message} >&2; exit {WRONG_PLACE}; }}')
         word += f'{shlex.quote(directory[end : match.start()])}"${{{name}}}"'
         end = match.end()
     word += shlex.quote(directory[end:])
-    complaint = "The scratch folder $scratch is unusable. Change local_directory."
+    message = "The scratch folder $scratch is unusable. Change local_directory."
     return "\n".join(
         [
             *checks,
             f"scratch={word}",
             "case $scratch in /*) ;; *) scratch=$PWD/$scratch ;; esac",
-            f'mkdir -p -- "$scratch" || {{ echo "{complaint}" >&2; exit 1; }}',
+            f'mkdir -p -- "$scratch" || {{ echo "{message}" >&2; exit 1; }}',
             'export DASK_SLURMPOOL_SCRATCH="$scratch"',
         ]
     )

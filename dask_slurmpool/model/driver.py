@@ -9,6 +9,8 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
 @dataclass(frozen=True)
 class Driver:
+    """The driver's process, as it was when the user last set a target."""
+
     directory: str = "/"
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
     path: tuple[str, ...] = ()

@@ -1,39 +1,26 @@
-"""What the edges tell the loop. An event changes nothing until the loop enters it."""
+"""What the backends tell the reconciler. An event changes nothing until it is applied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import SlurmPoolError
 from .failures import Fault
-from .kinds import Kind
 from .ledger import Node, NodeKey
 from .offers import NodeClass
-from .targets import Adapt
-
-
-@dataclass(frozen=True)
-class KindAdded:
-    kind: Kind
-
-
-@dataclass(frozen=True)
-class TargetSet:
-    """`scale` or `adapt` was called. None stops adapting, and keeps the workers that there are."""
-
-    kinds: tuple[str, ...]
-    wish: int | Adapt | None
 
 
 @dataclass(frozen=True)
 class PreflightDone:
-    """The kind's image is at hand and these are the nodes it could get, or that failed."""
+    """The kind's image is at hand and these are the nodes that it could get; or the error."""
 
     kind: str
     result: tuple[NodeClass, ...] | SlurmPoolError
 
 
 @dataclass(frozen=True)
-class Queued:
+class JobQueued:
+    """The job waits in Slurm's queue or, with no id, to be submitted again."""
+
     allocation: int
     job_id: str | None
     reason: str = ""
@@ -41,13 +28,17 @@ class Queued:
 
 
 @dataclass(frozen=True)
-class Refused:
+class JobRefused:
+    """Slurm will not run the job, and it is not asked again."""
+
     allocation: int
     error: SlurmPoolError
 
 
 @dataclass(frozen=True)
-class Granted:
+class JobGranted:
+    """The job runs and has its lease."""
+
     allocation: int
     job_id: str
     nodes: tuple[Node, ...]
@@ -59,18 +50,20 @@ class Granted:
 class NodesReady:
     """The nodes take logins already. They enter the ledger only once the job has its lease."""
 
-    grant: Granted
+    grant: JobGranted
 
 
 @dataclass(frozen=True)
-class Retimed:
+class JobRetimed:
+    """The end of the job's walltime has moved."""
+
     allocation: int
     ends_at: float
 
 
 @dataclass(frozen=True)
-class Ended:
-    """With a fault, the job ended on these nodes before its lease had reached the driver."""
+class JobEnded:
+    """The job ended unasked. With a fault, it failed before start, on these nodes."""
 
     allocation: int
     why: str
@@ -79,13 +72,25 @@ class Ended:
 
 
 @dataclass(frozen=True)
+class JobOutOfMemory:
+    """A job that was lost earlier has this as its final state."""
+
+    allocation: int
+
+
+@dataclass(frozen=True)
 class NodeLost:
+    """The node's lease has ended, or Slurm has taken the node out of its job."""
+
     node: NodeKey
     why: str
+    with_job: bool = False  # whether it looks like the end of the whole job
 
 
 @dataclass(frozen=True)
 class WorkerJoined:
+    """The scheduler can give this worker tasks."""
+
     worker: str
 
 
@@ -98,47 +103,85 @@ class WorkerDisconnected:
 
 @dataclass(frozen=True)
 class WorkerCrashed:
-    """A worker's process died under a living agent."""
+    """An agent's crash report: a worker's process has died."""
 
     address: str
     suspects: frozenset[str] | None  # keys; none means every task that it had been given
 
 
 @dataclass(frozen=True)
+class TasksRunning:
+    """An agent's list of each worker's running tasks, just before the walltime ends."""
+
+    keys: Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
 class WorkerDrained:
+    """The worker has left the scheduler, and its process can be stopped."""
+
     worker: str
 
 
 @dataclass(frozen=True)
-class WorkerRemoved:
-    """These workers of one agent will not come back."""
+class DrainFailed:
+    """An unexpected error ended the worker's drain."""
 
+    worker: str
+    why: str
+
+
+@dataclass(frozen=True)
+class WorkerRemoved:
+    """The worker's process has ended, and its agent will not start it again."""
+
+    worker: str
+    fault: Fault | None = None
+
+
+@dataclass(frozen=True)
+class AgentEnded:
+    """The agent has ended, and its workers with it. With a fault, it never became ready."""
+
+    node: NodeKey
     workers: tuple[str, ...]
     fault: Fault | None = None
-    with_agent: bool = False
+
+
+@dataclass(frozen=True)
+class DataLost:
+    """A warning that is given every time."""
+
+    text: str
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A warning for the user. The same topic, or else text, is not repeated for ten minutes."""
+
     text: str
+    topic: Hashable = None
 
 
 Event = (
-    KindAdded
-    | TargetSet
-    | PreflightDone
-    | Queued
-    | Refused
-    | Granted
+    PreflightDone
+    | JobQueued
+    | JobRefused
+    | JobGranted
     | NodesReady
-    | Retimed
-    | Ended
+    | JobRetimed
+    | JobEnded
+    | JobOutOfMemory
     | NodeLost
     | WorkerJoined
     | WorkerDisconnected
     | WorkerCrashed
+    | TasksRunning
     | WorkerDrained
+    | DrainFailed
     | WorkerRemoved
+    | AgentEnded
+    | DataLost
     | Notice
 )
 Post = Callable[[Event], None]

@@ -1,6 +1,6 @@
 """A kind as the pool uses it: checked, with the cluster's defaults filled in."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ Options = tuple[tuple[str, str | None], ...]
 
 
 class Bind(NamedTuple):
+    """A folder of the node that is mounted in an image."""
+
     source: str
     target: str
     read_only: bool
@@ -29,8 +31,10 @@ class Software:
     uses_gpus: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Kind:
+    """One worker's size and software, and where its nodes come from."""
+
     name: str
     size: Size  # what the ledger books for one worker
     cores: int  # these two are the worker's own; `job_cpu` and `job_mem` can book otherwise
@@ -47,6 +51,11 @@ class Kind:
         return {**self.extra_resources, self.name: self.threads}
 
     @property
+    def partition(self) -> Hashable:
+        """Tells apart kinds whose jobs a site may send to different partitions, or limit apart."""
+        return self.source, self.size.gpus > 0
+
+    @property
     def bulk(self) -> tuple[int, int, int]:
         """AgentConfig kinds by how hard they are to find room for."""
         return self.size.gpus, self.size.cores, self.size.memory
@@ -58,6 +67,9 @@ class Kind:
 
     def worker_name(self, number: int) -> str:
         return f"{self.name}-{number}"
+
+    def __repr__(self) -> str:
+        return f"<Kind {self.name!r}: {self.size}>"
 
 
 def kind_name(worker: object) -> str:

@@ -19,6 +19,8 @@ LIVE: tuple[State, ...] = ("starting", "running")
 
 
 class Worker(NamedTuple):
+    """What one worker has booked, and its state: from starting, in the order of `State`."""
+
     name: str
     kind: str
     memory: int
@@ -41,6 +43,8 @@ class NodeKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Node:
+    """What one allocation has of a node, and the workers that are booked in it."""
+
     name: str
     capacity: Size
     addresses: tuple[str, ...] = ()  # to try, in order, where `name` does not resolve
@@ -89,7 +93,7 @@ class Node:
     def share_booked(self) -> float:
         return self.booked.share_of(self.capacity)
 
-    def tally(self) -> None:
+    def precompute(self) -> None:
         """Work out now what is otherwise worked out on first use."""
         _ = self.census, self.free, self.changed_at, self.idle_agents, self.share_booked
 
@@ -114,7 +118,7 @@ class Pending:
     """An allocation that is about to be submitted, or waits in Slurm's queue."""
 
     id: int
-    request: Request | None  # none for the user's own allocation, which is never released
+    request: Request | None  # none for the user's existing job, which is never released
     asked_at: float
     job_id: str | None = None
     reason: str = ""
@@ -124,6 +128,8 @@ class Pending:
 
 @dataclass(frozen=True)
 class Held:
+    """An allocation that is running, and whose nodes are in the ledger."""
+
     id: int
     request: Request | None
     job_id: str
@@ -165,10 +171,12 @@ class Holdings:
 
 
 class Ledger:
+    """The pool's allocations and nodes. It refuses to overbook a node."""
+
     def __init__(self) -> None:
         self.allocations: dict[int, Allocation] = {}
         self.nodes: dict[NodeKey, Node] = {}
-        self._homes: dict[str, NodeKey] = {}
+        self._node_of: dict[str, NodeKey] = {}
         self._allocations_made = self._workers_made = 0
 
     def holdings(self) -> Holdings:
@@ -179,7 +187,7 @@ class Ledger:
             tuple(self.nodes.values()),
         )
 
-    def ask(self, request: Request | None, now: float) -> Pending:
+    def add_pending(self, request: Request | None, now: float) -> Pending:
         self._allocations_made += 1
         pending = Pending(self._allocations_made, request, now)
         self.allocations[pending.id] = pending
@@ -188,7 +196,7 @@ class Ledger:
     def amend(self, allocation: int, **changes: object) -> None:
         self.allocations[allocation] = replace(self.allocations[allocation], **changes)  # type: ignore[arg-type]
 
-    def enter(self, held: Held, nodes: Iterable[Node]) -> None:
+    def add_held(self, held: Held, nodes: Iterable[Node]) -> None:
         self.allocations[held.id] = held
         self.nodes |= {node.key: node for node in nodes}
 
@@ -201,7 +209,7 @@ class Ledger:
         node, held = self.nodes.pop(key), self.held(key.allocation)
         self.amend(held.id, nodes=tuple(name for name in held.nodes if name != key.name))
         for name in node.workers:
-            del self._homes[name]
+            del self._node_of[name]
         return node
 
     def nodes_of(self, allocation: int) -> list[Node]:
@@ -222,7 +230,7 @@ class Ledger:
             name, size = kind.worker_name(self._workers_made), kind.size
             places = cores.take(size.cores), gpus.take(size.gpus)
             workers.append(Worker(name, kind.name, size.memory, *places, "starting", now))
-            self._homes[name] = key
+            self._node_of[name] = key
         self._rewrite(node, {**node.workers, **{worker.name: worker for worker in workers}})
         self.note_agent(key, kind)
         return workers
@@ -232,7 +240,7 @@ class Ledger:
         self.nodes[key] = replace(self.nodes[key], agents=(*others, kind) if there else others)
 
     def find(self, name: str) -> tuple[Node, Worker] | None:
-        key = self._homes.get(name)
+        key = self._node_of.get(name)
         return None if key is None else (self.nodes[key], self.nodes[key].workers[name])
 
     def move(self, names: Iterable[str], state: State, now: float) -> None:
@@ -244,14 +252,14 @@ class Ledger:
         for node, here in self._by_node(names):
             workers = dict(node.workers.items())
             for name in here:
-                del workers[name], self._homes[name]
+                del workers[name], self._node_of[name]
             self._rewrite(node, workers)
 
     def _by_node(self, names: Iterable[str]) -> Iterator[tuple[Node, list[str]]]:
         grouped: dict[NodeKey, list[str]] = {}
         for name in names:
-            if name in self._homes:
-                grouped.setdefault(self._homes[name], []).append(name)
+            if name in self._node_of:
+                grouped.setdefault(self._node_of[name], []).append(name)
         return ((self.nodes[key], here) for key, here in grouped.items())
 
     def _rewrite(self, node: Node, workers: dict[str, Worker]) -> None:

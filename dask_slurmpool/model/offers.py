@@ -17,6 +17,8 @@ class NodeClass:
 
 @dataclass(frozen=True)
 class Offer:
+    """What to expect of a node that is asked for on behalf of a kind."""
+
     expected: Size
     too_small: frozenset[str] = frozenset()
     shareable: bool = False

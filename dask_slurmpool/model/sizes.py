@@ -6,6 +6,8 @@ from dask.utils import format_bytes
 
 
 class Size(NamedTuple):
+    """An amount of each: of a worker, of a node, or of what is left of one."""
+
     cores: int = 0
     memory: int = 0
     gpus: int = 0

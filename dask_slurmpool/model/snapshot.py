@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..errors import SlurmPoolError
 from .ledger import Holdings
 from .sizes import Size
 
 
 @dataclass(frozen=True)
 class KindStatus:
+    """How many workers one kind has and is to have, and why it cannot have more."""
+
     size: Size
     wanted: int
     queued: int  # wanted, and without room so far
@@ -20,6 +23,9 @@ class KindStatus:
     minimum: int = 0  # these two only where it is adaptive
     maximum: float = 0
     failure: str | None = None
+    # Why it cannot have more than `reachable` workers, besides those that it has.
+    blocked_by: SlurmPoolError | None = None
+    reachable: int = 0
 
     @property
     def counts(self) -> dict[str, int]:
@@ -29,6 +35,8 @@ class KindStatus:
 
 
 class Entry(NamedTuple):
+    """Something that the pool has told the user."""
+
     time: float  # since the epoch
     level: int  # as in `logging`
     text: str
@@ -36,10 +44,11 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot(Holdings):
-    """Times in its records are on the clock of `time.monotonic`, as is `now`."""
+    """The pool after one round. Its times are on the server's monotonic clock, as is `now`."""
 
     now: float = 0
     kinds: Mapping[str, KindStatus] = field(default_factory=dict)
     node_seconds: float = 0
     booked_node_seconds: float = 0
     events: tuple[Entry, ...] = ()
+    scheduler_workers: int = 0  # that take tasks, whoever started them

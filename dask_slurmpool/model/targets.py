@@ -1,9 +1,9 @@
-"""How many workers are asked for, and the work that they are for."""
+"""What the user has asked for, the work that there is, and the numbers that follow from both."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from .kinds import Kind
 from .offers import Offer
@@ -39,15 +39,43 @@ NOTHING = Budget(0, 0, 0)
 UNLIMITED = Budget(math.inf, math.inf, math.inf)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Adapt:
-    """One `adapt()` call. The kinds that follow it share its bounds."""
+    """The arguments of one `adapt()` call."""
 
     minimum: Budget = NOTHING
     maximum: Budget = UNLIMITED
     interval: float = 1
     wait_count: int = 3
     target_duration: float = 5
+
+
+@dataclass(frozen=True)
+class Target:
+    """One call of `scale` or `adapt`. Kinds that follow the same call share its bounds."""
+
+    id: int
+    workers: int | Adapt
+
+
+@dataclass(frozen=True)
+class Targets:
+    """All that the user has asked for: the kinds in order, and the target of each."""
+
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    by_kind: Mapping[str, Target] = field(default_factory=dict)
+    for_new_kinds: Target = Target(0, 0)
+
+    def adapt(self, kind: str) -> Adapt | None:
+        workers = self.by_kind[kind].workers
+        return workers if isinstance(workers, Adapt) else None
+
+    def followers(self, target_id: int) -> list[str]:
+        return [name for name, target in self.by_kind.items() if target.id == target_id]
+
+
+# The most workers that were needed lately: (until when, how many), in falling order of number.
+Peaks = tuple[tuple[float, int], ...]
 
 
 class Batch(NamedTuple):
@@ -59,23 +87,47 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Demand:
+    """One kind's tasks and data."""
+
     batches: Sequence[Batch] = ()
     bytes_held: int = 0
     holds_data: bool = False
     waiting: int = 0  # tasks that cannot run until others have
+    seceded: int = 0  # running tasks that have left their thread, as in `worker_client`
+    awaited: bool = False  # whether a running task's client wants one of its runnable tasks
 
     @property
     def tasks(self) -> int:
         return sum(batch.tasks for batch in self.batches)
 
+    def can_finish_before(self, other: "Demand") -> bool:
+        """Whether it has tasks that do not seem to be waiting for the other's."""
+        return self.tasks > (self.seceded if other.awaited else 0)
+
+
+class PinnedTask(NamedTuple):
+    """A runnable task that names workers, none of which is there."""
+
+    key: Hashable
+    workers: tuple[str, ...]
+    have_left: bool  # or else they have never been there
+
 
 @dataclass(frozen=True)
 class Observation:
+    """The scheduler's work at one moment."""
+
     demand: Mapping[str, Demand]
-    # What tasks need that no kind is known to offer.
-    unserved: tuple[Mapping[str, float], ...] = ()
-    busy: bool = False  # whether any task could run since the last look
+    unserved: tuple[Mapping[str, float], ...] = ()  # what tasks need that no kind offers
+    pinned: tuple[PinnedTask, ...] = ()
+    ran: bool = False  # whether a task has been on a worker since the last look
+    general: bool = False  # whether a runnable task names no kind
     longest_task: float = 0
+    workers: int = 0  # that take tasks, whoever started them
+
+
+# A worker as the scheduler has it. "draining" means that a drain of it is under way.
+SchedulerState = Literal["absent", "joining", "running", "draining"]
 
 
 @dataclass(frozen=True)
@@ -89,11 +141,14 @@ class WorkerTargets:
     keep_idle: int  # idle workers go above this
     hard_max: float  # busy workers go above this
     offer: Offer | None = None  # none while nodes cannot be asked for
+    paused: bool = False  # no node is asked for just now, after failed launches
     max_nodes: float = math.inf
     linger: float = 0  # how long a node that it could use is kept empty
     upcoming: int = 0  # workers for tasks that still wait for other tasks
     renew: bool = True
-    rationed: bool = False  # more would be wanted, if the driver could open more files
+    file_limited: bool = False  # more would be wanted, if the server could open more files
+    over_maximum: bool = False  # one worker is more than its `adapt()` allows
+    peaks: Peaks = ()  # for the next round
     at_once: bool = False  # workers go without finishing their tasks
     avoid: frozenset[str] = frozenset()  # nodes where it cannot start
     in_backoff: frozenset[str] = frozenset()  # nodes where it is tried again in a moment
@@ -109,7 +164,7 @@ class WorkerTargets:
 
 
 class Load(NamedTuple):
-    """What a worker is doing. The lesser load is the better one to remove."""
+    """What a worker is doing. The worker with the least load is the one to remove."""
 
     pinned: bool = False  # by an actor, a running shuffle or a task that names it
     tasks: int = 0

@@ -22,11 +22,14 @@ SALLOCS_SHARE = 0.25
 
 # The loop looks at everything this often, even if nothing woke it.
 TICK = 0.5
+# The ledger is compared with the scheduler's workers and with the pool's jobs this often.
+COMPARE_EVERY = 5.0
+# The pool closes if unexpected errors spoil every round for this long.
+BROKEN_TIMEOUT = 60.0
 # How long our code may hold the scheduler's event loop before it lets others run.
-STRETCH = 0.01
-# A wait is called hopeless only once it has looked so for this long: another thread may be
-# about to scale.
-PATIENCE = 2.0
+TIME_SLICE = 0.01
+# A wait fails only once it has looked endless for this long: another thread may be about to scale.
+GRACE = 2.0
 # A wait that is this long gets its reason told.
 LONG_WAIT = 15.0
 
@@ -35,16 +38,43 @@ QUERY_SOONEST = 0.5
 QUERY_SLOWEST = 60.0
 # While tasks run it is asked at least this often: only a query tells of a suspended job.
 QUERY_WHILE_BUSY = 30.0
-# The same for a submission that a limit or a busy controller turned away.
+# The same for a submission that failed.
 RETRY_SOONEST = 1.0
 RETRY_SLOWEST = 60.0
-# Jobs waiting in Slurm's queue at once. Each may have a salloc process on the login node.
+# Tries of a first request that fails for an unknown reason, or that a filter says to try again.
+UNKNOWN_TRIES = 3
+TRY_AGAIN_TRIES = 6
+# A request that has been granted before fails only if Slurm gives a terminal reason for this long:
+# while its database is away, for one, every account is invalid.
+REFUSAL_TIMEOUT = 60.0
+# A queued job fails once a reason that never lifts has been shown for this long; or, if the reason
+# is one that can lift, for longer than Slurm's scheduler takes to look at every job again.
+NEVER_CONFIRMED = 2.0
+DOUBT_CONFIRMED = 70.0
+# One partition's jobs in Slurm's queue at once. Each may have a salloc process on the login node.
 MOST_QUEUED = 64
 # A Slurm command that takes longer has failed.
 COMMAND_TIMEOUT = 60.0
+# The same for one call to a site, which may run several commands.
+CALL_TIMEOUT = 5 * COMMAND_TIMEOUT
+# Jobs that are described at once.
+MOST_DESCRIBED = 4
+# How long a job may stay in these states. After a cancellation that never worked, the job's lease
+# ends it, and a later query finds it if that has failed too.
+UNANSWERED_TIMEOUT = 60.0
+CANCEL_TIMEOUT = 600.0
+ENDING_TIMEOUT = 60.0
+PULL_TIMEOUT = 4 * 3600.0
 SSH_CONNECT_TIMEOUT = 15.0
-# A node whose kernel has not answered for this long is lost.
-NODE_SILENCE = 30.0
+# The kernel probes each lease this often. A node that misses two probes is silent, and one that
+# stays so while others answer is lost. Nodes get a while to answer after the server's host was cut
+# off.
+PROBE_EVERY = 3
+SILENT_AFTER = 8.0
+NODE_SILENCE = 29.0
+RECONNECT_GRACE = 10.0
+# TCP sends unanswered data again up to this long after the network is back.
+RETRANSMIT_DELAY = 120.0
 # What may end by itself before a job is cancelled gets this long to.
 TIDY_END = 0.3
 # Agents get this long. Slurm takes two seconds more over a job that has processes left.
@@ -58,6 +88,18 @@ LAUNCH_PAUSE = 0.5
 # A kind has failed when more nodes than this, and more than run it well, are avoided.
 BAD_NODES = 2
 AVOID_FOR = 1800.0
+# A kind that has run before pauses instead, for twice as long each time, and fails after this many
+# pauses with no worker in between.
+FIRST_PAUSE = 10.0
+MOST_PAUSES = 10
+# A worker that takes longer to stop has a stuck agent.
+STOP_TIMEOUT = 60.0
+# A worker whose drain raises this often is stopped without one.
+DRAIN_TRIES = 3
+# An agent's end is taken for a crash if its job is still there this much later, and Slurm has
+# either said so or not answered for the longer time.
+CRASH_CONFIRMED = 1.0
+CRASH_UNCONFIRMED = 10.0
 # A task that the walltime cuts off this often will never finish.
 CUT_OFFS = 3
 

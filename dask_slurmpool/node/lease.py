@@ -17,21 +17,27 @@ ENDED, UNREACHED, LOST = 0, 1, 2
 # Names a process; when that has ended, so does the lease.
 GUARDED = "DASK_SLURMPOOL_GUARDED"
 NO_ROUTE = "No route to the driver"
+NO_PYTHON = "No Python on this node can run the lease"
 
 
-def keep_alive(connection: socket.socket, seconds: float) -> None:
-    """Have the kernel drop `connection` within `seconds` of the other host's last sign of life."""
-    step = min(max(1, int(seconds / 6)), 3600)
+def keep_alive(connection: socket.socket, interval: float, seconds: float) -> None:
+    """Have the kernel probe the other host, and drop `connection` after `seconds` of silence."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in ("TCP_KEEPIDLE", step), ("TCP_KEEPINTVL", step), ("TCP_KEEPCNT", 4):
+    for name, value in (
+        ("TCP_KEEPIDLE", interval),
+        ("TCP_KEEPINTVL", interval),
+        ("TCP_KEEPCNT", min(127, seconds // interval)),
+        ("TCP_USER_TIMEOUT", 1000 * seconds),  # where there is one, it replaces the count
+    ):
         if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), int(value))
 
 
 def take(token: str, host: str, port: int, seconds: float) -> socket.socket:
     # Bytes spare the import of the IDNA codec.
     connection = socket.create_connection((host.encode(), port), CONNECT_SECONDS)  # type: ignore[arg-type]
-    keep_alive(connection, seconds)
+    # Cancelling the job takes a moment too.
+    keep_alive(connection, min(max(1, seconds // 40), 3600), seconds - max(4, seconds / 15))
     connection.settimeout(seconds * 0.75)
     node = os.environ.get("SLURMD_NODENAME", "-")
     connection.sendall(f"{token} {node} {host}\n".encode())

@@ -1,71 +1,102 @@
-"""Turn a kind's tasks into a number of workers. Workers are cheap; nodes are dear."""
+"""Turn a kind's tasks into a number of workers. Workers are cheap; nodes are expensive."""
 
 import math
-from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 from ..model.kinds import Kind
-from ..model.targets import Adapt, Demand, WorkerTargets
+from ..model.state import KindState
+from ..model.targets import Adapt, Budget, Demand, Peaks, WorkerTargets
 from ..model.tunables import MEMORY_HEADROOM, SCHEDULER_COST
 
 
-@dataclass
-class HighWater:
-    """The largest number seen lately."""
-
-    _seen: deque[tuple[float, int]] = field(default_factory=deque)
-
-    def update(self, number: int, now: float, window: float) -> int:
-        if self._seen:  # the last number held until now
-            self._seen[-1] = (now, self._seen[-1][1])
-        while self._seen and self._seen[-1][1] <= number:
-            self._seen.pop()
-        self._seen.append((now, number))
-        while len(self._seen) > 1 and self._seen[0][0] <= now - window:
-            self._seen.popleft()
-        return self._seen[0][1]
-
-
 def adapt(
-    wish: Adapt,
-    kinds: Sequence[Kind],
+    bounds: Adapt,
+    states: Sequence[KindState],
     demand: Mapping[str, Demand],
     for_data: Mapping[str, int],
     settled: Mapping[str, int],
-    high_water: Mapping[str, HighWater],
     now: float,
 ) -> list[WorkerTargets]:
-    """Wants for the kinds that follow `wish`. Its minimum falls to the first of them.
+    """For the kinds that follow one `adapt()`. Its minimum falls to the first of them.
 
     `settled` counts workers that have run for a round, so that their tasks' lengths are known
     or are known to be long.
     """
-    least = {kind.name: for_data[kind.name] for kind in kinds}
-    least[kinds[0].name] = max(least[kinds[0].name], wish.minimum.takes(kinds[0]))
+    kinds = [state.kind for state in states]
+    first, minimum = kinds[0], bounds.minimum.takes(kinds[0])
+    least = {kind.name: max(for_data[kind.name], minimum * (kind is first)) for kind in kinds}
+    beside_minimum = bounds.maximum.less(first, minimum)
+    fitting = [k for k in kinds if (bounds.maximum if k is first else beside_minimum).buys(k)]
+    most = _share(bounds.maximum, kinds, least, demand, for_data)
+    if starved := _starved(fitting, most, demand):
+        most[starved.name] = 1
+    budget = bounds.maximum
+    for kind in kinds:
+        budget = budget.less(kind, most[kind.name])
+    found = []
+    for state, kind in zip(states, kinds, strict=True):
+        name, own = kind.name, demand[kind.name]
+        peaks = _with_peak(state.peaks, most[name], now, bounds.interval * bounds.wait_count)
+        hard_max = most[name] + budget.buys(kind)
+        keep_idle = int(min(peaks[0][1], hard_max))
+        budget = budget.less(kind, keep_idle - most[name])
+        useful = math.ceil(_threads_worth_nodes(own, bounds) / kind.threads)
+        provision = max(least[name], min(useful, max(1, 2 * settled[name])))
+        found.append(
+            WorkerTargets(
+                kind,
+                min_workers=min(least[name], most[name]),
+                provision_up_to=min(most[name], provision),
+                fill_up_to=most[name],
+                keep_idle=keep_idle,
+                hard_max=hard_max,
+                upcoming=int(min(math.ceil(own.waiting / kind.threads), bounds.maximum.buys(kind))),
+                # A maximum of zero is a pause, not a mistake.
+                over_maximum=kind not in fitting and all(bounds.maximum),
+                peaks=peaks,
+            )
+        )
+    return found
+
+
+def _share(
+    budget: Budget,
+    kinds: Sequence[Kind],
+    least: Mapping[str, int],
+    demand: Mapping[str, Demand],
+    for_data: Mapping[str, int],
+) -> dict[str, int]:
+    """Max-min fair: kinds that need less than an equal share get all that they need."""
     need = {k.name: max(least[k.name], math.ceil(demand[k.name].tasks / k.threads)) for k in kinds}
-    budget, most = wish.maximum, {}
-    # The modest are served first, and what they leave is split among the rest.
+    shares = {}
     for served, kind in enumerate(sorted(kinds, key=lambda kind: need[kind.name])):
         share = max(budget.buys(kind, len(kinds) - served), min(1, budget.buys(kind)))
         # Even the maximum does not remove the last holder of data.
-        most[kind.name] = int(max(min(need[kind.name], share), min(1, for_data[kind.name])))
-        budget = budget.less(kind, most[kind.name])
-    wants = []
+        shares[kind.name] = int(max(min(need[kind.name], share), min(1, for_data[kind.name])))
+        budget = budget.less(kind, shares[kind.name])
+    return shares
+
+
+def _starved(
+    kinds: Sequence[Kind], shares: Mapping[str, int], demand: Mapping[str, Demand]
+) -> Kind | None:
+    """A kind with tasks and no share, where the others only hold its inputs or wait for it."""
+    served = [demand[name] for name, share in shares.items() if share]
     for kind in kinds:
-        name = kind.name
-        lately = high_water[name].update(most[name], now, wish.interval * wish.wait_count)
-        ceiling = most[name] + budget.buys(kind)
-        keep = int(min(lately, ceiling))
-        budget = budget.less(kind, keep - most[name])
-        useful = math.ceil(_threads_worth_nodes(demand[name], wish) / kind.threads)
-        worth = min(most[name], max(least[name], min(useful, max(1, 2 * settled[name]))))
-        upcoming = int(min(math.ceil(demand[name].waiting / kind.threads), wish.maximum.buys(kind)))
-        floor = min(least[name], most[name])
-        wants.append(
-            WorkerTargets(kind, floor, worth, most[name], keep, ceiling, upcoming=upcoming)
-        )
-    return wants
+        own = demand[kind.name]
+        if (
+            own.tasks
+            and not shares[kind.name]
+            and not any(d.can_finish_before(own) for d in served)
+        ):
+            return kind
+    return None
+
+
+def _with_peak(peaks: Peaks, number: int, now: float, window: float) -> Peaks:
+    if peaks:  # the last number held until now
+        peaks = (*peaks[:-1], (now, peaks[-1][1]))
+    return (*((at, n) for at, n in peaks if n > number and at > now - window), (now, number))
 
 
 def workers_for_data(
@@ -86,12 +117,12 @@ def workers_for_data(
     return max(1, math.ceil(own.bytes_held * MEMORY_HEADROOM / kind.memory_limit))
 
 
-def _threads_worth_nodes(demand: Demand, wish: Adapt) -> float:
+def _threads_worth_nodes(demand: Demand, bounds: Adapt) -> float:
     threads = 0.0
     for tasks, duration in demand.batches:
         if duration is None:
             threads += tasks
         else:
-            to_finish_in_time = tasks * duration / wish.target_duration
+            to_finish_in_time = tasks * duration / bounds.target_duration
             threads += max(1e-9, min(tasks, to_finish_in_time, duration / SCHEDULER_COST))
     return threads

@@ -15,7 +15,7 @@ from .packing import fill
 
 @dataclass
 class Room:
-    """What is left of a node, held or hoped for, as this round's plan takes shape."""
+    """What is left of a node, held or queued, as this round's plan takes shape."""
 
     free: Size
     request: Request | None
@@ -47,7 +47,7 @@ class Room:
 
 
 class Growth:
-    """One round's growth. Once `actions` is spent, `needed` and `stuck` say how it went."""
+    """One round's growth. After `actions` has run, `needed` and `stuck` say how it went."""
 
     def __init__(
         self,
@@ -63,12 +63,12 @@ class Growth:
         self._wanted = sorted(wanted, key=lambda want: want.kind.bulk, reverse=True)
         self._per_allocation, self._load = nodes_per_allocation, load
         requests = {held.id: held.request for held in holdings.held}
-        # The user's own allocation is paid for already; after it, the fullest node is first.
+        # The user's existing job is paid for already; after it, the fullest node is first.
         rooms = sorted(
             (Room(node.free, requests[node.allocation], node) for node in holdings.nodes),
             key=lambda room: (room.request is not None, room.free.gpus, room.free),
         )
-        self._fresh = [r for r in rooms if r.node and r.node.allocation not in ending]
+        self._current = [r for r in rooms if r.node and r.node.allocation not in ending]
         self._ending = [r for r in rooms if r.node and r.node.allocation in ending - closing]
         self._queued = [
             (pending.id, Room(pending.request.expected, pending.request))
@@ -76,14 +76,14 @@ class Growth:
             if pending.request
             for _ in range(pending.request.nodes)
         ]
-        self._awaits_own = any(pending.request is None for pending in holdings.pending)
-        self._nodes = len(self._fresh) + len(self._queued)
-        self._have = _live(self._fresh)
+        self._awaits_existing_job = any(pending.request is None for pending in holdings.pending)
+        self._nodes = len(self._current) + len(self._queued)
+        self._have = _live(self._current)
         # Workers on ending nodes do not count: that is what brings their successors.
-        self._firm = Counter(
+        self._to_provision = Counter(
             {w.kind.name: w.provision_up_to - self._have[w.kind.name] for w in wanted}
         )
-        self._extra = Counter(
+        self._to_fill = Counter(
             {
                 w.kind.name: w.fill_up_to - max(w.provision_up_to, self._have[w.kind.name])
                 for w in wanted
@@ -94,25 +94,25 @@ class Growth:
         """Whether some kind could use room that others' workers take up."""
         for want in self._wanted:
             if (missing := want.fill_up_to - self._have[want.kind.name]) > 0:
-                rooms = [room.free for room in self._fresh if room.admits(want)]
+                rooms = [room.free for room in self._current if room.admits(want)]
                 fit = sum(free.holds(want.kind.size) for free in rooms)
                 if fit < missing and (rooms or self._capped(want)):
                     return True
         return False
 
-    def actions(self, now: float) -> Iterator[Action]:
-        if self._awaits_own or not (+self._firm or +self._extra):
+    def actions(self, now: float) -> Iterator[Action | Stuck]:
+        if self._awaits_existing_job or not (+self._to_provision or +self._to_fill):
             return
         yield from self._make_room()
-        yield from self._start(self._fresh, self._firm)
-        unstarted = +self._firm
+        yield from self._start(self._current, self._to_provision)
+        unstarted = +self._to_provision
         self._await_room(now)
         yield from self._ask()
-        yield from self._start(self._fresh, self._extra)
+        yield from self._start(self._current, self._to_fill)
         # Until a successor comes, an ending node is better than none.
-        yield from self._start(self._ending, unstarted + self._extra - _live(self._ending))
+        yield from self._start(self._ending, unstarted + self._to_fill - _live(self._ending))
         for want in self._wanted:
-            if (missing := self._firm[want.kind.name]) > 0 and self._capped(want):
+            if (missing := self._to_provision[want.kind.name]) > 0 and self._capped(want):
                 self.stuck = True
                 yield Stuck(want.kind, missing, want.max_nodes)
 
@@ -129,7 +129,7 @@ class Growth:
 
     def _await_room(self, now: float) -> None:
         """Count on room that is a moment away, and on nodes that are in the queue."""
-        for room in self._fresh:
+        for room in self._current:
             assert room.node
             # An idle worker drains in a moment; one that has not is busy, perhaps for hours.
             began = [at for (_, state), at in room.node.changed_at.items() if state == "draining"]
@@ -138,25 +138,25 @@ class Growth:
                 leaving = leaving.plus(room.node.booked_by("draining"))
             if leaving.cores:
                 soon = Room(room.free.plus(leaving), room.request, room.node)
-                if soon.take(self._wanted, self._firm):
+                if soon.take(self._wanted, self._to_provision):
                     room.free = soon.free.minus(leaving)
         for allocation, room in self._queued:
-            if room.take(self._wanted, self._firm):
+            if room.take(self._wanted, self._to_provision):
                 self.needed.add(allocation)
 
     def _ask(self) -> Iterator[Action]:
-        extra = self._extra.copy()
+        extra = self._to_fill.copy()
         for want in self._wanted:
-            if (offer := want.offer) is None:
+            if (offer := want.offer) is None or want.paused:
                 continue
             if offer.guessed and any(room.admits(want) for _, room in self._queued):
                 continue
-            while self._firm[want.kind.name] > 0 and not self._capped(want):
+            while self._to_provision[want.kind.name] > 0 and not self._capped(want):
                 nodes = int(min(self._per_allocation, want.max_nodes - self._nodes))
                 request = Request(want.kind, nodes, offer.expected, offer.too_small | want.avoid)
                 rooms = [Room(offer.expected, request) for _ in range(nodes)]
                 for room in rooms:
-                    room.take(self._wanted[self._wanted.index(want) :], self._firm)
+                    room.take(self._wanted[self._wanted.index(want) :], self._to_provision)
                     room.take(self._wanted, extra)
                 self._nodes += nodes
                 shares = (offer.expected.minus(r.free).share_of(offer.expected) for r in rooms)
@@ -167,9 +167,9 @@ class Growth:
     def _make_room(self) -> Iterator[Action]:
         """Set a node aside for a kind that smaller ones would otherwise keep out for ever."""
         for want in self._wanted:
-            if self._firm[want.kind.name] <= 0 or not self._capped(want):
+            if self._to_provision[want.kind.name] <= 0 or not self._capped(want):
                 continue
-            held = [room for room in self._fresh if room.admits(want)]
+            held = [room for room in self._current if room.admits(want)]
             queued = [room for _, room in self._queued if room.admits(want)]
             if any(room.free.holds(want.kind.size) for room in held + queued):
                 continue

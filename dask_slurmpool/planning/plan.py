@@ -1,9 +1,13 @@
-"""The planner: the steps from what the ledger holds to what is wanted."""
+"""The second half of a round: the steps from what the ledger holds to what is wanted.
+
+An agent without workers is started ahead of them. What it imports can take as much memory as one
+of its workers may, and nothing is booked for it. So it stays only while that much is unbooked.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ..model.actions import Action, Drain, Expire, MarkIdle, Release, StartAgent, StopAgent
+from ..model.actions import Action, Drain, MarkIdle, Release, StartAgent, StopAgent, Stuck
 from ..model.ledger import Holdings, Node
 from ..model.targets import Load, WorkerTargets
 from .growing import Growth, Room
@@ -19,12 +23,9 @@ def plan(
     margins: Margins,
     nodes_per_allocation: int = 1,
     load: Callable[[str], Load] = lambda worker: Load(),
-) -> Iterator[Action]:
+) -> Iterator[Action | Stuck]:
     """Actions come one by one, so that a large pool's plan can be acted on in slices."""
-    if expired := [held for held in holdings.held if now >= held.ends_at]:
-        yield from (Expire(held.id) for held in expired)
-        return
-    if crowding := list(cool(holdings, wanted)):
+    if crowding := list(_stop_idle_agents(holdings, wanted)):
         yield from crowding
         return
     # An ending allocation wants a successor; a closing one has no time left for new tasks.
@@ -48,7 +49,7 @@ def plan(
         return  # the next round counts what is left
     for want in wanted:
         yield from shrink(holdings, want, ending, closing, load)
-    yield from warm(holdings, wanted, ending)
+    yield from _start_agents_ahead(holdings, wanted, ending)
     in_use = growth.needed | {node.allocation for node in holdings.nodes if node.workers}
     yield from _release(holdings, [] if growth.stuck else wanted, in_use, closing, now)
 
@@ -75,7 +76,7 @@ def _release(
             yield MarkIdle(allocation.id, now)
 
 
-def warm(
+def _start_agents_ahead(
     holdings: Holdings, wanted: Sequence[WorkerTargets], ending: set[int]
 ) -> Iterator[StartAgent]:
     """For tasks that still wait for others, on no more held nodes than they could fill."""
@@ -84,7 +85,7 @@ def warm(
         return
     requests = {held.id: held.request for held in holdings.held}
     nodes = [node for node in holdings.nodes if node.allocation not in ending]
-    spare = {node.key: _spare_memory(node) for node in nodes if _is_calm(node)}
+    spare = {node.key: _spare_memory(node) for node in nodes if _all_running(node)}
     for want in coming:
         kind, uncovered = want.kind, want.upcoming
         for node in sorted(nodes, key=lambda node: kind not in node.agents):
@@ -98,12 +99,12 @@ def warm(
                 yield StartAgent(node.key, kind)
 
 
-def cool(holdings: Holdings, wanted: Sequence[WorkerTargets]) -> Iterator[StopAgent]:
-    """Those that no work is in sight for go first, and of them the largest."""
-    in_sight = {want.kind for want in wanted if want.fill_up_to or want.upcoming}
+def _stop_idle_agents(holdings: Holdings, wanted: Sequence[WorkerTargets]) -> Iterator[StopAgent]:
+    """Those that no work is expected for go first, and of them the largest."""
+    expected = {want.kind for want in wanted if want.fill_up_to or want.upcoming}
     for node in holdings.nodes:
         if node.idle_agents and node.workers and (spare := _spare_memory(node)) < 0:
-            for kind in sorted(node.idle_agents, key=lambda k: (k in in_sight, -k.size.memory)):
+            for kind in sorted(node.idle_agents, key=lambda k: (k in expected, -k.size.memory)):
                 if spare < 0:
                     spare += kind.size.memory
                     yield StopAgent(node.key, kind)
@@ -113,6 +114,6 @@ def _spare_memory(node: Node) -> int:
     return node.free.memory - sum(kind.size.memory for kind in node.idle_agents)
 
 
-def _is_calm(node: Node) -> bool:
+def _all_running(node: Node) -> bool:
     """Imports must take no time from workers that are starting."""
     return {state for _, state in node.census} == {"running"}

@@ -56,11 +56,11 @@ def _choose(
                 ours[node.allocation] += number
             elif state in LIVE:
                 mixed.add(node.allocation)
-    borrowed = {held.id for held in holdings.held if held.request is None}
+    existing = {held.id for held in holdings.held if held.request is None}
 
     def easiest_to_empty(node: Node) -> tuple[bool, bool, int, int]:
         allocation = node.allocation
-        return allocation in borrowed, allocation in mixed, ours[allocation], -allocation
+        return allocation in existing, allocation in mixed, ours[allocation], -allocation
 
     ordered = sorted((node for node in nodes if ours[node.allocation]), key=easiest_to_empty)
     for pinned in (False, True):

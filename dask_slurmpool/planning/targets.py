@@ -1,14 +1,15 @@
-"""From what the user has asked for, and the work there is, to a `WorkerTargets` for each kind."""
+"""From the user's targets and the work that there is, to numbers of workers for each kind."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import Any
 
 from ..model.kinds import Kind
 from ..model.ledger import Holdings
-from ..model.offers import Offer
-from ..model.targets import UNLIMITED, Adapt, Demand, WorkerTargets
+from ..model.state import KindState, PoolState
+from ..model.targets import UNLIMITED, Demand, Observation, Targets, WorkerTargets
 from ..model.tunables import (
     FILES_PER_NODE,
     FILES_PER_WORKER,
@@ -16,113 +17,124 @@ from ..model.tunables import (
     OWN_FILES,
     UNBOUNDED_NODES,
 )
-from .adapting import HighWater, adapt, workers_for_data
-from .failures import FailureTracker
+from .adapting import adapt, workers_for_data
+from .walltime import Margins
 
 
-@dataclass
-class KindState:
-    """All that is remembered about one kind."""
-
-    kind: Kind
-    wish: int | Adapt = 0
-    offer: Offer | None = None
-    failures: FailureTracker = field(default_factory=FailureTracker)
-    high_water: HighWater = field(default_factory=HighWater)
-    # Its nodes are running out and are not to be renewed.
-    lapsed: bool = False
-
-    def lapses(self, lapsing: bool, busy: bool, renew: bool) -> bool:
-        """Tasks bring a lapsed kind back, unless it was scaled by hand under `renew=False`."""
-        revived = busy and (renew or isinstance(self.wish, Adapt))
-        return lapsing or (self.lapsed and not revived)
-
-
-def wants(
-    kind_states: Sequence[KindState],
-    holdings: Holdings,
-    demand: Mapping[str, Demand],
-    now: float,
-    *,
-    max_nodes: int | None,
-    idle_timeout: float,
+def worker_targets(
+    state: PoolState, holdings: Holdings, demand: Mapping[str, Demand], now: float
 ) -> list[WorkerTargets]:
-    found = {
-        s.kind.name: WorkerTargets.exactly(s.kind, s.wish)
-        for s in kind_states
-        if isinstance(s.wish, int)
-    }
-    caps = dict.fromkeys(found, max_nodes or MOST_NODES)
-    for_data = _for_data(kind_states, holdings, demand)
-    for wish in dict.fromkeys(s.wish for s in kind_states if isinstance(s.wish, Adapt)):
-        followers = {s.kind.name: s for s in kind_states if s.wish is wish}
-        for want in adapt(
-            wish,
-            [kind_state.kind for kind_state in followers.values()],
-            demand,
-            for_data,
-            _settled(holdings, now - wish.interval),
-            {name: kind_state.high_water for name, kind_state in followers.items()},
-            now,
-        ):
-            name = want.kind.name
-            found[name], caps[name] = replace(want, linger=idle_timeout), max_nodes or MOST_NODES
-            if max_nodes is None and wish.maximum == UNLIMITED:
-                if holdings.live(name) < want.min_workers:
-                    found[name] = replace(found[name], provision_up_to=want.min_workers)
+    config, targets = state.config, state.targets
+    found, for_data = {}, _for_data(state, holdings, demand)
+    max_nodes = config.max_nodes or MOST_NODES
+    for target in {target.id: target for target in targets.by_kind.values()}.values():
+        followers = [state.kinds[name] for name in targets.followers(target.id)]
+        if isinstance(bounds := target.workers, int):
+            for kind in (follower.kind for follower in followers):
+                found[kind.name] = replace(WorkerTargets.exactly(kind, bounds), max_nodes=max_nodes)
+            continue
+        settled = _settled(holdings, now - bounds.interval)
+        for want in adapt(bounds, followers, demand, for_data, settled, now):
+            want = replace(want, linger=config.idle_timeout, max_nodes=max_nodes)
+            if config.max_nodes is None and bounds.maximum == UNLIMITED:
+                if holdings.live(want.kind.name) < want.min_workers:
+                    want = replace(want, provision_up_to=want.min_workers)
                 else:
-                    caps[name] = UNBOUNDED_NODES + _nodes_by_order(kind_states, holdings)
-    return [_temper(found[s.kind.name], s, holdings, caps[s.kind.name], now) for s in kind_states]
+                    want = replace(
+                        want, max_nodes=UNBOUNDED_NODES + _fixed_nodes(targets, holdings)
+                    )
+            found[want.kind.name] = want
+    return [_restrict(found[name], its, holdings, now) for name, its in state.kinds.items()]
 
 
-def _temper(
-    want: WorkerTargets, kind_state: KindState, holdings: Holdings, cap: float, now: float
+def within_file_limit(
+    wanted: Sequence[WorkerTargets], holdings: Holdings, files: float
+) -> list[WorkerTargets]:
+    """Stop growing before the server needs more than `files`. Any kind can have one worker."""
+    allowed = {w.kind.name: min(_asked(w), max(1, holdings.live(w.kind.name))) for w in wanted}
+    left = files - OWN_FILES - sum(allowed[w.kind.name] * _files_each(w) for w in wanted)
+    limited = []
+    for want in wanted:
+        most = allowed[want.kind.name]
+        more = int(min(_asked(want) - most, max(0, left / _files_each(want))))
+        left -= more * _files_each(want)
+        # Until its offer is known, a kind gets no nodes, and its workers' cost cannot be told.
+        if want.offer and most + more < _asked(want):
+            want = _at_most(want, most + more, file_limited=want.fill_up_to > most + more)
+            want = replace(want, keep_idle=min(want.keep_idle, most + more))
+        limited.append(want)
+    return limited
+
+
+def files_needed(wanted: Sequence[WorkerTargets]) -> int:
+    known = (want for want in wanted if want.offer)
+    return OWN_FILES + math.ceil(sum(_asked(want) * _files_each(want) for want in known))
+
+
+def lapsed_kinds(
+    state: PoolState, holdings: Holdings, seen: Observation, margins: Margins, now: float
+) -> set[str]:
+    """Kinds whose nodes are not to be renewed: no task has run for a while, or `renew` is off."""
+    renew = state.config.renew
+    unused_for = now - state.used_at if renew else math.inf
+    due = {
+        held.id
+        for held in holdings.held
+        if now >= margins.renew_at(held) and unused_for >= held.walltime / 4
+    }
+    lapsed = {kind for node in holdings.nodes if node.allocation in due for kind, _ in node.census}
+    for name, kind_state in state.kinds.items():
+        # Work brings a kind back, unless it was scaled by hand under `renew=False`.
+        has_work = seen.ran or seen.general or seen.demand[name].tasks
+        if kind_state.lapsed and not (has_work and (renew or state.targets.adapt(name))):
+            lapsed.add(name)
+    return lapsed
+
+
+def _restrict(
+    want: WorkerTargets, state: KindState, holdings: Holdings, now: float
 ) -> WorkerTargets:
-    failures = kind_state.failures
+    failures = state.failures
     want = replace(
         want,
-        offer=kind_state.offer,
-        max_nodes=cap,
+        offer=state.offer,
+        paused=now < failures.paused_until,
         avoid=failures.avoided(now),
-        in_backoff=failures.resting(now),
+        in_backoff=failures.in_backoff(now),
     )
-    if kind_state.lapsed:
-        return replace(
-            want, min_workers=0, provision_up_to=0, fill_up_to=0, upcoming=0, renew=False
-        )
-    if failures.failure:
-        # Workers that do run are left to, and are replaced where they are.
-        works = holdings.census[want.kind.name, "running"] > 0
-        most, keep = (want.fill_up_to, want.keep_idle) if works else (0, 0)
-        return replace(
-            want,
-            min_workers=0,
-            provision_up_to=0,
-            fill_up_to=most,
-            keep_idle=keep,
-            upcoming=0,
-            linger=0,
-        )
-    return want
+    if state.lapsed:
+        return _at_most(want, 0, upcoming=0, renew=False)
+    if not failures.error:
+        return want
+    want = replace(want, min_workers=0, provision_up_to=0, upcoming=0, linger=0)
+    # Workers that do run are kept, and are replaced where they are.
+    return want if holdings.census[want.kind.name, "running"] else _at_most(want, 0, keep_idle=0)
 
 
-def _for_data(
-    kind_states: Sequence[KindState], holdings: Holdings, demand: Mapping[str, Demand]
-) -> dict[str, int]:
-    def staying(kind_state: KindState) -> int:
-        """Its workers that will be there to inherit data."""
-        kind, running = kind_state.kind, holdings.census[kind_state.kind.name, "running"]
-        if isinstance(kind_state.wish, int):
-            return min(running, kind_state.wish)
+def _at_most(want: WorkerTargets, number: int, **changes: Any) -> WorkerTargets:
+    return replace(
+        want,
+        min_workers=min(want.min_workers, number),
+        provision_up_to=min(want.provision_up_to, number),
+        fill_up_to=min(want.fill_up_to, number),
+        **changes,
+    )
+
+
+def _for_data(state: PoolState, holdings: Holdings, demand: Mapping[str, Demand]) -> dict[str, int]:
+    def staying(kind: Kind) -> int:
+        """Its workers that will be there to take over data."""
+        running = holdings.census[kind.name, "running"]
+        if isinstance(workers := state.targets.by_kind[kind.name].workers, int):
+            return min(running, workers)
         for_tasks = math.ceil(demand[kind.name].tasks / kind.threads)
         return min(running, max(for_tasks, kept.get(kind.name, 0)))
 
     kept: dict[str, int] = {}
-    for kind_state in kind_states:
-        recipients = [
-            (other.kind, staying(other)) for other in kind_states if other is not kind_state
-        ]
-        kept[kind_state.kind.name] = workers_for_data(kind_state.kind, demand, recipients)
+    kinds = state.targets.kinds.values()
+    for kind in kinds:
+        recipients = [(other, staying(other)) for other in kinds if other is not kind]
+        kept[kind.name] = workers_for_data(kind, demand, recipients)
     return kept
 
 
@@ -135,50 +147,13 @@ def _settled(holdings: Holdings, since: float) -> Counter[str]:
     return settled
 
 
-def _nodes_by_order(kind_states: Sequence[KindState], holdings: Holdings) -> int:
+def _fixed_nodes(targets: Targets, holdings: Holdings) -> int:
     """Nodes that are there because of `scale`, and do not count against an adaptive cap."""
-    ordered = {s.kind.name for s in kind_states if isinstance(s.wish, int) and s.wish}
+    fixed = {
+        name for name, its in targets.by_kind.items() if its.workers and not targets.adapt(name)
+    }
     requests = (allocation.request for allocation in holdings.allocations)
-    return sum(request.nodes for request in requests if request and request.kind.name in ordered)
-
-
-def shares(
-    wanted: Sequence[WorkerTargets], before: Mapping[str, int], files: float
-) -> dict[str, int]:
-    """How many workers each kind may have. It keeps what it had `before`, and can always have one.
-
-    Of the files that are left, the modest are served first and the rest split what they leave.
-    """
-    asked = {want.kind.name: _asked(want) for want in wanted}
-    found = {name: min(number, max(1, before.get(name, 0))) for name, number in asked.items()}
-    left = files - files_for(wanted, found)
-    # Until its offer is known, a kind gets no nodes, and its share could not be told.
-    growing = [w for w in wanted if w.offer and found[w.kind.name] < asked[w.kind.name]]
-    growing.sort(key=lambda w: (asked[w.kind.name] - found[w.kind.name]) * _files_each(w))
-    turns = [(want, len(growing) - served) for served, want in enumerate(growing)]
-    for want, rivals in (*turns, *((want, 1) for want in growing)):  # then what rounding has left
-        name, affordable = want.kind.name, left / rivals / _files_each(want)
-        more = int(min(asked[name] - found[name], max(0, affordable)))
-        found[name] += more
-        left -= more * _files_each(want)
-    return found
-
-
-def files_for(wanted: Sequence[WorkerTargets], workers: Mapping[str, int]) -> int:
-    return OWN_FILES + math.ceil(sum(workers[w.kind.name] * _files_each(w) for w in wanted))
-
-
-def ration(want: WorkerTargets, share: int) -> WorkerTargets:
-    if want.offer is None or share == _asked(want):
-        return want
-    return replace(
-        want,
-        min_workers=min(want.min_workers, share),
-        provision_up_to=min(want.provision_up_to, share),
-        fill_up_to=min(want.fill_up_to, share),
-        keep_idle=min(want.keep_idle, share),
-        rationed=want.fill_up_to > share,
-    )
+    return sum(request.nodes for request in requests if request and request.kind.name in fixed)
 
 
 def _asked(want: WorkerTargets) -> int:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..model.ledger import Held, Holdings
+from ..model.ledger import Held
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,5 @@ class Margins:
             at = drain_at - max(10, min(held.walltime / 10, 900), 1.25 * self.queue_wait)
         else:
             at = min(drain_at, held.ends_at - self.renew)
-        # However long the queue, an allocation is not replaced in its youth.
+        # However long the queue, an allocation is used for 40% of its walltime first.
         return max(at, held.ends_at - 0.6 * held.walltime)
-
-
-def lapsing_kinds(holdings: Holdings, margins: Margins, now: float, unused_for: float) -> set[str]:
-    """Kinds with workers in an allocation that is due a successor, and too little used for one."""
-    lapsing = {
-        held.id
-        for held in holdings.held
-        if now >= margins.renew_at(held) and unused_for >= held.walltime / 4
-    }
-    return {kind for n in holdings.nodes if n.allocation in lapsing for kind, _ in n.census}

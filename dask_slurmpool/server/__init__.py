@@ -1,1 +1,1 @@
-"""The recovery loop, which keeps what exists equal to what is wanted."""
+"""The scheduler, the recovery loop, jobs and leases. Others use it through `server.py`."""

@@ -1,122 +1,136 @@
-"""The pool's dealings with Slurm: one call at a time, the most pressing first.
+"""Drive the pool's Slurm jobs through their states. `planning/jobs.py` decides each step.
 
-Being alone, the clerk always knows which jobs are the pool's when a query returns. Any other job
-with the pool's name is a stray, left by a submission that got no answer, and is cancelled.
+Every call to the site runs in a task of its own, so that one that fails or hangs blocks no other.
+A job that has the pool's name and is not known here is an orphan, left by a submission that got no
+answer. It is cancelled.
 """
 
 import asyncio
 import contextlib
-import logging
+import itertools
 import math
 import random
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypeVar
 
-from ..errors import JobRefusedError, LaunchError
+from ..debug import debug
 from ..model import tunables
-from ..model.events import Ended, Granted, NodeLost, NodesReady, Post, Queued, Refused, Retimed
-from ..model.failures import Fault
-from ..model.jobs import JobStatus, Progress, never_starts, phase_of
-from ..model.ledger import NodeKey, Request
-from ..node.lease import NO_ROUTE
+from ..model.events import JobQueued, JobRefused, Notice, Post
+from ..model.jobs import (
+    Cancelling,
+    Ending,
+    Grant,
+    Job,
+    JobState,
+    Queued,
+    Running,
+    Starting,
+    Submitting,
+    TimeLimits,
+    Unanswered,
+    Unsent,
+)
+from ..model.kinds import Kind
+from ..model.ledger import Request
+from ..model.sizes import Size
+from ..planning import jobs as steps
 from ..planning.failures import backoff
-from ..slurm.refusals import refusal
-from ..slurm.site import Site, Unavailable, Unconfirmed
-from .leases import NO_PYTHON, Lease, LeaseServer
+from ..planning.jobs import FailedStart, Step
+from ..slurm.site import NotSubmitted, Site, Unavailable, Unconfirmed, Unexpected
+from ..tasks import Tasks, unexpected
+from .leases import Lease, LeaseServer
 
-logger = logging.getLogger(__name__)
-
-# Slurm counts time in whole seconds, and a query takes a while.
-_SAME_END_SECONDS = 5
-
-
-@dataclass
-class _Job:
-    allocation: int
-    request: Request | None
-    lease: Lease | None  # the user's own job has none
-    id: str | None = None
-    status: JobStatus | None = None
-    running_since: float | None = None
-    heeded: Progress = "unknown"
-    grant: Granted | None = None
-    nodes: set[str] = field(default_factory=set)  # once the loop has been told of its grant
-    ends_at: float = math.inf
-    trouble: str = ""  # why it could not be described
-
-    @property
-    def started(self) -> bool:
-        return self.lease.taken.is_set() if self.lease else self.running_since is not None
+T = TypeVar("T")
 
 
 @dataclass
 class Backoff:
-    """When something is next due, later each time."""
+    """When a call is next due: later after each attempt, until it is reset."""
 
-    soonest: float
-    slowest: float
     due: float = 0
     attempts: int = 0
 
     def put_off(self, now: float) -> None:
-        self.due = now + backoff(self.attempts, self.soonest, self.slowest, random.random())
+        soonest, slowest = tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST
+        self.due = now + backoff(self.attempts, soonest, slowest, random.random())
         self.attempts += 1
 
-    def hasten(self, due: float) -> None:
+    def reset(self, due: float = 0) -> None:
         self.due, self.attempts = min(self.due, due), 0
 
 
+@dataclass
+class Partition:
+    """What is known of one partition's submissions."""
+
+    backoff: Backoff = field(default_factory=Backoff)
+    failed_at: dict[Kind, float] = field(default_factory=dict)  # so that kinds take turns
+    granted: set[tuple[Size, frozenset[str]]] = field(default_factory=set)  # and what it excluded
+    failed_starts: int = 0  # in a row
+
+    def has_granted(self, request: Request) -> bool:
+        return any(
+            size.holds(request.kind.size) and request.exclude <= excluded
+            for size, excluded in self.granted
+        )
+
+
 class JobManager:
+    """Submits, follows and cancels the pool's jobs. Only `run` and `close` wait."""
+
     def __init__(
         self,
         site: Site,
         leases: LeaseServer,
         post: Post,
         start_timeout: float,
-        vacated: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0),
+        vacated: Callable[[], Awaitable[None]],
     ) -> None:
         """`vacated` returns once nothing is left to run on the nodes that are being released."""
-        self._site, self._leases, self._post = site, leases, post
+        self.heard_at = -math.inf  # when the last query that Slurm answered was sent
+        self._site, self._lease_server, self._post = site, leases, post
         self._start_timeout, self._vacated = start_timeout, vacated
-        self._jobs: dict[int, _Job] = {}
-        self._unsent: dict[int, _Job] = {}
-        self._waiting: dict[int, _Job] = {}  # submitted, and not yet in the loop's hands
-        self._unconfirmed: _Job | None = None
-        self._to_cancel: dict[str, Lease | None] = {}
-        self._borrowed: str | None = None
-        self._expect_strays = False
-        self._failed_starts = 0  # jobs in a row that got nodes and ended without a lease
-        self._queries = Backoff(tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST, math.inf)
-        self._queried_at = math.inf
-        self._submissions = Backoff(tunables.RETRY_SOONEST, tunables.RETRY_SLOWEST)
-        self._other_calls = Backoff(tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST)
+        self._jobs: dict[int, Job] = {}
+        self._by_state: defaultdict[type, dict[int, Job]] = defaultdict(dict)  # an index of them
+        self._leases: dict[int, Lease] = {}
+        self._partitions: defaultdict[Hashable, Partition] = defaultdict(Partition)
+        self._existing_id: str | None = None
+        self._orphan_numbers = itertools.count(-1, -1)
+        self._unknown: dict[str, float] = {}  # ids that a query has shown, and when
+        self._failed: dict[
+            Hashable, float
+        ] = {}  # partitions that may have left an orphan, and when
+        self._queries, self._cancels = Backoff(math.inf), Backoff()
+        self._queried_at = self._wake_at = math.inf
+        self._answering = True  # whether Slurm answered the last query
+        self._calls: dict[Hashable, asyncio.Task[None]] = {}
+        self._describing = asyncio.Semaphore(tunables.MOST_DESCRIBED)
+        self._tasks = Tasks()
         self._woken = asyncio.Event()
 
     def submit(self, allocation: int, request: Request) -> None:
-        lease = self._leases.grant(partial(self._on_lease_dropped, allocation), self._woken.set)
-        self._jobs[allocation] = self._unsent[allocation] = _Job(allocation, request, lease)
-        self._woken.set()
+        self._apply(Job(allocation, request, Unsent()), Step(Unsent()))
 
-    def borrow(self, allocation: int, job_id: str) -> None:
-        self._jobs[allocation] = self._waiting[allocation] = _Job(allocation, None, None, job_id)
-        self._borrowed = job_id
+    def add_existing(self, allocation: int, job_id: str) -> None:
+        self._existing_id = job_id
+        self._apply(Job(allocation, None, Queued(job_id)), Step(Queued(job_id)))
         self.query_soon(0)
 
     def release(self, allocation: int) -> None:
-        self._unsent.pop(allocation, None)
-        self._waiting.pop(allocation, None)
-        if (job := self._jobs.pop(allocation, None)) and job.lease:
-            if job.id:
-                self._to_cancel[job.id] = job.lease
-                self._other_calls.hasten(self._now())
-                self._submissions.hasten(self._now())  # a job limit may now allow another
-            else:
-                job.lease.close()
-        self._woken.set()
+        if job := self._jobs.get(allocation):
+            self._apply(job, steps.released(job, _now()))
+
+    def allocations(self) -> list[int]:
+        """Those that are neither released nor ended."""
+        return [
+            n for n, job in self._jobs.items() if not isinstance(job.state, Cancelling | Ending)
+        ]
 
     def query_soon(self, seconds: float = tunables.QUERY_SOONEST) -> None:
-        self._queries.hasten(self._now() + seconds)
+        self._queries.reset(_now() + seconds)
         self._woken.set()
 
     def keep_fresh(self) -> None:
@@ -124,215 +138,328 @@ class JobManager:
             self._queries.due = due
             self._woken.set()
 
-    async def give_back_all(self) -> None:
-        await asyncio.gather(*(job.lease.give_back() for job in self._jobs.values() if job.lease))
-
     async def run(self) -> None:
         while True:
             self._woken.clear()
-            # Of calls that are due, the first in the list goes first.
-            agenda, now = self._agenda(), self._now()
-            if call := next((call for due, call in agenda if due <= now), None):
-                await call()
-                continue
-            soonest = min((due for due, _ in agenda), default=math.inf)
+            self._wake_at = math.inf
+            for step in (self._advance, self._settle_orphans, self._start_submissions, self._poll):
+                try:
+                    step(_now())
+                except Exception as error:
+                    self._post(unexpected(error, "following Slurm's jobs"))
+                    self._wake_at = min(self._wake_at, _now() + tunables.TICK)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(None if math.isinf(soonest) else soonest):
+                async with asyncio.timeout_at(self._wake_at if self._wake_at < math.inf else None):
                     await self._woken.wait()
 
-    def _agenda(self) -> list[tuple[float, Callable[[], Awaitable[None]]]]:
-        agenda: list[tuple[float, Callable[[], Awaitable[None]]]] = []
-        if self._to_cancel:
-            agenda.append((self._other_calls.due, self._cancel))
-        if started := next((job for job in self._waiting.values() if job.started), None):
-            agenda.append((self._other_calls.due, partial(self._hand_over, started)))
-        if self._jobs or self._expect_strays:
-            agenda.append((self._queries.due, self._query))
-        if self._unsent and not self._expect_strays and len(self._waiting) < tunables.MOST_QUEUED:
-            agenda.append((self._submissions.due, self._submit_next))
-        if moved := next(filter(self._has_moved, self._waiting.values()), None):
-            agenda.append((self._other_calls.due, partial(self._look_ahead, moved)))
-        return agenda
-
-    async def _submit_next(self) -> None:
-        job = next(iter(self._unsent.values()))
-        assert job.request
-        assert job.lease
+    async def close(self) -> None:
+        """Cancel every job, known or not. `run` must have ended."""
+        await self._tasks.cancel()
+        ours = {
+            n: job.id for n, job in self._jobs.items() if job.id and job.id != self._existing_id
+        }
         try:
-            job_id = await self._site.submit(job.request, job.lease.script())
-        except JobRefusedError as error:
-            self._forget(job, Refused(job.allocation, error))
-            await asyncio.sleep(tunables.TICK)  # for the loop to withdraw the kind's others
-        except Unavailable as error:
-            self._unconfirmed = job if isinstance(error, Unconfirmed) else None
-            self._expect_strays = True
-            self._submissions.put_off(self._now())
-            self._queries.due = self._submissions.due
-            self._post(Queued(job.allocation, None, _one_line(error)))
-        else:
-            self._submissions.hasten(0)
-            self._enter(job, job_id)
+            await self._end_leases(ours)
+        finally:
+            await self._site.cancel_all(list(ours.values()))
 
-    def _enter(self, job: _Job, job_id: str) -> None:
-        if self._unsent.pop(job.allocation, None) is None:  # released while it was being sent
-            self._to_cancel[job_id] = None
-            return
-        job.id = job_id
-        self._waiting[job.allocation] = job
-        self._post(Queued(job.allocation, job_id))
-        self.query_soon()
+    # Changing a job's state.
 
-    async def _cancel(self) -> None:
-        jobs = dict(self._to_cancel)
-        await self._vacated()
-        await asyncio.gather(*(lease.give_back() for lease in jobs.values() if lease))
-        try:
-            await self._site.cancel(list(jobs))
-        except Unavailable as error:
-            logger.info("Could not cancel jobs yet: %s", error)
-            self._other_calls.put_off(self._now())
-        else:
-            self._other_calls.hasten(0)
-            for job_id in jobs:
-                del self._to_cancel[job_id]
-        for lease in filter(None, jobs.values()):
-            lease.close()  # if Slurm did not hear us, the job now ends itself
+    def _apply(self, job: Job, step: Step | FailedStart) -> None:
+        if isinstance(step, FailedStart):
+            step = self._failed_start(job, step)
+        number, before = job.allocation, self._jobs.get(job.allocation)
+        if before is None or step.state != before.state:
+            if before is None or type(step.state) is not type(before.state):
+                debug("Allocation %d: %s", number, step.state or "forgotten")
+                self._woken.set()
+            self._jobs.pop(number, None)
+            self._by_state[type(job.state)].pop(number, None)
+            if step.state:
+                changed = replace(job, state=step.state)
+                self._jobs[number] = self._by_state[type(step.state)][number] = changed
+            if type(step.state) is not type(job.state):
+                self._on_new_state(job, step.state)
+        for event in step.events:
+            self._post(event)
 
-    def _has_moved(self, job: _Job) -> bool:
-        return job.id is not None and self._site.progress(job.id) != job.heeded
+    def _on_new_state(self, job: Job, state: JobState | None) -> None:
+        match state:
+            case None | Unsent() | Ending():
+                self._close_lease(job.allocation)  # a job that has it ends itself now
+            case Queued():
+                self._post(JobQueued(job.allocation, state.id))
+                self.query_soon()
+            case Running():
+                self._on_running(job, state)
+            case Cancelling():
+                self._cancels.reset()
 
-    async def _look_ahead(self, job: _Job) -> None:
-        """Put the wait for a job's lease to use."""
-        assert job.id
-        job.heeded = self._site.progress(job.id)
-        with contextlib.suppress(Unavailable):  # its nodes may still be booting
-            grant = await self._describe(job)
-            if job.heeded == "ready":
-                self._post(NodesReady(grant))
-
-    async def _describe(self, job: _Job) -> Granted:
-        assert job.id
-        if job.grant is None:
-            asked_at, grant = self._now(), await self._site.describe(job.id)
-            ends_at = asked_at + grant.time_left
-            job.grant = Granted(job.allocation, job.id, grant.nodes, grant.walltime, ends_at)
-        return job.grant
-
-    async def _hand_over(self, job: _Job) -> None:
-        assert job.id
-        try:
-            grant = await self._describe(job)
-        except Unavailable as error:
-            job.trouble = _one_line(error)
-            self._post(Queued(job.allocation, job.id, job.trouble))
-            self._other_calls.put_off(self._now())
-            return
-        self._other_calls.hasten(0)
-        self._failed_starts = 0
-        if self._waiting.pop(job.allocation, None):
-            job.nodes, job.ends_at = {node.name for node in grant.nodes}, grant.ends_at
-            self._post(grant)
-        if not self._waiting and not self._unsent:
+    def _on_running(self, job: Job, state: Running) -> None:
+        if job.request and isinstance(job.state, Starting) and job.state.grant:
+            partition, excluded = self._partition(job), job.request.exclude
+            partition.granted |= {(node.capacity, excluded) for node in job.state.grant.nodes}
+            partition.failed_starts = 0
+        if len(self._by_state[Running]) == len(self._jobs):
             # All is known, and from here on leases tell of most changes.
-            self._queries.attempts, self._queried_at = 30, self._now()
-            self._queries.put_off(self._now())
-        await self._site.protect_lease(job.id)
+            self._queries.attempts, self._queried_at = 30, _now()
+            self._queries.put_off(_now())
+        self._call(("protect", state.id), 0, partial(self._site.protect_lease, state.id))
 
-    async def _query(self) -> None:
-        asked_at = self._queried_at = self._now()
-        self._queries.put_off(asked_at)
-        known = {job.id: job for job in self._jobs.values() if job.id}
-        try:
-            statuses = await self._site.query()
-        except Unavailable as error:
-            logger.info("Slurm's view is unknown: %s", error)
-            return
-        self._sort_out_strays({i: s for i, s in statuses.items() if i not in known})
-        for job_id, job in known.items():
-            if job.allocation in self._jobs:
-                self._compare(job, statuses.get(job_id), asked_at)
-
-    def _sort_out_strays(self, statuses: Mapping[str, JobStatus]) -> None:
-        for job_id, status in statuses.items():
-            ended = phase_of(status.state) == "ended"
-            if ended or job_id in self._to_cancel or job_id == self._borrowed:
-                continue
-            if job := self._unconfirmed:
-                self._unconfirmed = None
-                self._enter(job, job_id)
-            else:
-                self._to_cancel[job_id] = None
-        self._unconfirmed, self._expect_strays = None, False
-
-    def _compare(self, job: _Job, status: JobStatus | None, asked_at: float) -> None:
-        """Tell the loop how Slurm's view of a job differs from ours."""
-        if status is None:
-            return self._end(job, job.status, "Slurm no longer knows it")
-        phase, before, job.status = phase_of(status.state), job.status, status
-        if phase in ("ended", "halted") or (phase == "pending" and job.nodes):
-            self._end(job, status, f"it is {status.state}")
-        elif phase == "pending" and never_starts(status.reason) and job.request:
-            error = refusal(f"it would wait for ever, for the reason {status.reason}.")
-            self._forget(job, Refused(job.allocation, error))
-        elif phase == "pending" and status != before:
-            self._post(Queued(job.allocation, job.id, status.reason, status.expected_start))
-        elif phase == "running" and not job.nodes:
-            job.running_since = job.running_since or asked_at
-            if asked_at - job.running_since > self._start_timeout:
-                self._give_up(job, status)
-        elif phase == "running":
-            self._follow(job, status, asked_at)
-        return None
-
-    def _follow(self, job: _Job, status: JobStatus, asked_at: float) -> None:
-        for name in job.nodes - status.nodes if status.nodes else ():
-            job.nodes.remove(name)
-            self._post(NodeLost(NodeKey(job.allocation, name), "Slurm took it out of the job"))
-        ends_at = job.ends_at if status.time_left is None else asked_at + status.time_left
-        if ends_at != job.ends_at and abs(ends_at - job.ends_at) > _SAME_END_SECONDS:
-            job.ends_at = ends_at
-            self._post(Retimed(job.allocation, ends_at))
-
-    def _give_up(self, job: _Job, status: JobStatus) -> None:
-        """The job has been running, and paid for, for `start_timeout`, to no use."""
-        if job.started:
-            error = LaunchError(f"What job {job.id} was granted cannot be read: {job.trouble}")
-            self._forget(job, Ended(job.allocation, job.trouble, Fault(error)))
-        else:
-            self._end(job, status, "its lease did not start in time", failed=True)
-
-    def _end(self, job: _Job, status: JobStatus | None, why: str, failed: bool = False) -> None:
+    def _failed_start(self, job: Job, failure: FailedStart) -> Step:
         assert job.id
-        fault, nodes = None, tuple(sorted(status.nodes)) if status else ()
-        if status and nodes and job.lease and not job.lease.taken.is_set():
-            words = self._site.failed_before_start(job.id).strip()
-            self._failed_starts += 1
-            failed |= status.state == "FAILED" or self._failed_starts >= tunables.LAUNCH_TRIES
-            if failed or NO_ROUTE in words or NO_PYTHON in words:
-                message = f"Job {job.id} never reached the driver, and {why}. {self._leases.advice}"
-                for option, file in job.request.kind.source if job.request else ():
-                    if option in ("output", "error"):
-                        message += f" It also fails if the node cannot write --{option}={file}."
-                fault = Fault(LaunchError(f"{message}\n{words}".strip()), lasting=True)
-        self._forget(job, Ended(job.allocation, why, fault, nodes))
-
-    def _forget(self, job: _Job, event: Ended | Refused) -> None:
-        self.release(job.allocation)
-        self._post(event)
+        partition, output = self._partition(job), self._site.failed_before_start(job.id).strip()
+        partition.failed_starts += 1
+        advice = self._lease_server.advice
+        return steps.after_failed_start(
+            job, failure, output, partition.failed_starts, advice, _now()
+        )
 
     def _on_lease_dropped(self, allocation: int, node: str, silent: bool) -> None:
         if job := self._jobs.get(allocation):
-            why = "it stopped answering" if silent else "its job was ended"
-            if job.nodes:
-                self._post(NodeLost(NodeKey(allocation, node), why))
-            else:
-                self._forget(job, Ended(allocation, why))
+            self._apply(job, steps.after_lease_dropped(job, node, silent, _now()))
             self.query_soon()
 
-    @staticmethod
-    def _now() -> float:
-        return asyncio.get_running_loop().time()
+    # What each pass of `run` does.
+
+    def _advance(self, now: float) -> None:
+        for job in self._in(Queued, Starting):
+            assert job.id
+            leased = job.allocation in self._leases and self._leases[job.allocation].taken.is_set()
+            leased |= job.request is None and isinstance(job.state, Starting)
+            self._apply(job, steps.after_progress(job, self._site.progress(job.id), leased, now))
+        for job in self._in(Unanswered, Starting, Cancelling, Ending):
+            self._apply(job, steps.after_time(job, self._start_timeout, self._answering, now))
+            self._wake_at = min(self._wake_at, now + tunables.TICK)
+        for job in self._in(Queued, Starting):
+            match job.state:
+                case Starting(grant=None) if job.state.leased or job.state.progress != "unknown":
+                    describe = partial(self._describe, job)
+                    self._call(("describe", job.id), job.state.describe_at, describe)
+                case Queued(blocked_since=float(), limits=None) if job.request:
+                    self._call(("limits", job.request.kind), 0, partial(self._read_limits, job))
+                case Queued(blocked_since=float()) if job.request:
+                    granted = self._partition(job).has_granted(job.request)
+                    if error := steps.never_starts(job, granted, self.heard_at):
+                        self._apply(
+                            job, steps.released(job, now, JobRefused(job.allocation, error))
+                        )
+
+    def _settle_orphans(self, now: float) -> None:
+        """A job is an orphan only once every submission that could have made it has returned."""
+        if not self._unknown and not self._by_state[Unanswered]:
+            return
+        sending = (job.state for job in self._in(Submitting))
+        sent_at = min((s.since for s in sending if isinstance(s, Submitting)), default=math.inf)
+        known = {job.id for job in self._jobs.values()} | {self._existing_id}
+        self._unknown = {job_id: at for job_id, at in self._unknown.items() if job_id not in known}
+        orphans = [job_id for job_id, seen_at in self._unknown.items() if seen_at < sent_at]
+        if len(orphans) < len(self._unknown):
+            return
+        for job in self._in(Unanswered):
+            if isinstance(job.state, Unanswered) and job.state.since <= self.heard_at:
+                # Of several candidates, nothing tells which has this job's lease.
+                found = len(orphans) == 1 and len(self._failed) == 1
+                self._apply(job, Step(Queued(orphans.pop()) if found else Unsent()))
+        for job_id in orphans:
+            state = Cancelling(job_id, now)
+            self._apply(Job(next(self._orphan_numbers), None, state), Step(state))
+        self._unknown.clear()
+
+    def _start_submissions(self, now: float) -> None:
+        """Each partition submits one job at a time, up to its own cap."""
+        busy = {_partition_key(job) for job in self._in(Submitting, Unanswered)}
+        in_queue = [job.request.kind for job in self._in(Queued) if job.request]
+        queued = Counter(kind.partition for kind in in_queue)
+        firsts: dict[Kind, Job] = {}
+        for number in sorted(self._by_state[Unsent], reverse=True):
+            if (job := self._jobs[number]).request:
+                firsts[job.request.kind] = job
+        for kind in sorted(firsts, key=lambda k: self._partitions[k.partition].failed_at.get(k, 0)):
+            key = kind.partition
+            if key not in busy and (queued[key] < tunables.MOST_QUEUED or kind not in in_queue):
+                busy.add(key)
+                due = self._partitions[key].backoff.due
+                self._call(("submit", key), due, partial(self._submit, firsts[kind].allocation))
+
+    def _poll(self, now: float) -> None:
+        if self._by_state[Cancelling]:
+            self._call("cancel", self._cancels.due, self._cancel)
+        if self._jobs or any(at > self.heard_at for at in self._failed.values()):
+            self._call("query", self._queries.due, self._query)
+        if not self._unknown and not self._by_state[Unanswered]:
+            self._failed = {key: at for key, at in self._failed.items() if at > self.heard_at}
+
+    # Calls to the site.
+
+    def _call(self, key: Hashable, due: float, call: Callable[[], Awaitable[None]]) -> None:
+        """Start the call when it is due, unless the last one of this key is still under way."""
+
+        async def run() -> None:
+            try:
+                await call()
+            except Exception as error:
+                self._post(unexpected(error, "a call to Slurm"))
+                await asyncio.sleep(tunables.RETRY_SOONEST)
+            finally:
+                del self._calls[key]
+                self._woken.set()
+
+        if key not in self._calls and due <= _now():
+            self._calls[key] = self._tasks.start(run())
+        elif key not in self._calls:
+            self._wake_at = min(self._wake_at, due)
+
+    async def _ask(self, call: Awaitable[T]) -> T:
+        """Raises only what `Site` says that it does."""
+        try:
+            async with asyncio.timeout(tunables.CALL_TIMEOUT):
+                return await call
+        except (Unavailable, NotSubmitted):
+            raise
+        except TimeoutError:
+            raise Unavailable(f"no answer within {tunables.CALL_TIMEOUT:g} s") from None
+        except Exception as error:
+            self._post(unexpected(error, "a call to Slurm"))
+            raise Unexpected(repr(error)) from error
+
+    async def _submit(self, allocation: int) -> None:
+        job = self._jobs.get(allocation)
+        if not (job and job.request and isinstance(job.state, Unsent)):
+            return
+        request, partition = job.request, self._partition(job)
+        self._apply(job, Step(Submitting(_now(), job.state)))
+        try:
+            job_id = await self._ask(self._send(allocation, request))
+        except (Unavailable, NotSubmitted) as error:
+            self._submission_failed(allocation, request, error)
+            return
+        partition.backoff.reset()
+        if job := self._jobs.get(allocation):
+            self._apply(job, Step(Queued(job_id)))
+        else:  # released meanwhile
+            self._unknown[job_id] = -math.inf
+
+    async def _send(self, allocation: int, request: Request) -> str:
+        on_drop = partial(self._on_lease_dropped, allocation)
+        lease = self._lease_server.grant(on_drop, self._woken.set, allocation)
+        self._leases[allocation] = lease
+        return await self._site.submit(request, lease.script())
+
+    def _submission_failed(
+        self, allocation: int, request: Request, error: Unavailable | NotSubmitted
+    ) -> None:
+        now, partition = _now(), self._partitions[request.kind.partition]
+        ends = (job.state.ends_at for job in self._in(Running) if isinstance(job.state, Running))
+        retry, next_end = partition.backoff, min(ends, default=math.inf)
+        retry.due = now + steps.retry_delay(retry.attempts, next_end, now, random.random())
+        retry.attempts += 1
+        partition.failed_at[request.kind] = self._failed[request.kind.partition] = now
+        self._queries.due = min(self._queries.due, retry.due)
+        if (job := self._jobs.get(allocation)) is None:
+            return
+        if isinstance(error, Unconfirmed):
+            reason = JobQueued(allocation, None, steps.one_line(str(error)))
+            self._apply(job, Step(Unanswered(now), [reason]))
+            return
+        granted = partition.has_granted(request)
+        step = steps.after_failed_submission(job, error.prognosis, str(error), granted, now)
+        self._apply(job, step)
+        if step.state is None:
+            retry.due, retry.attempts = now + tunables.TICK, 0  # its kind's others are withdrawn
+
+    async def _query(self) -> None:
+        asked_at = self._queried_at = _now()
+        self._queries.put_off(asked_at)
+        known = {job.id: job.allocation for job in self._jobs.values() if job.id}
+        try:
+            statuses = await self._ask(self._site.query(list(known)))
+        except Unavailable:
+            self._answering = False  # which says nothing of any job
+            return
+        self._answering = True
+        if asked_at < self.heard_at:
+            return
+        self.heard_at = asked_at
+        for job_id, status in statuses.items():
+            if job_id not in known and status.phase != "ended":
+                self._unknown.setdefault(job_id, _now())
+        for job_id, allocation in known.items():
+            if job := self._jobs.get(allocation):
+                self._apply(job, steps.after_query(job, statuses.get(job_id), asked_at))
+
+    async def _describe(self, job: Job) -> None:
+        assert job.id
+        async with self._describing:
+            asked_at, before = _now(), self._jobs.get(job.allocation)
+            try:
+                result: Grant | str = await self._ask(self._site.describe(job.id))
+            except Unavailable as error:
+                result = str(error)
+        now = self._jobs.get(job.allocation)
+        # A job that has moved on meanwhile is simply asked about again.
+        if now and (now is before or isinstance(result, Grant)):
+            self._apply(now, steps.after_describe(now, result, asked_at, _now()))
+
+    async def _read_limits(self, job: Job) -> None:
+        assert job.id
+        limits = TimeLimits()  # some sites keep them private
+        with contextlib.suppress(Unavailable):
+            limits = await self._ask(self._site.time_limits(job.id))
+        if (now := self._jobs.get(job.allocation)) and isinstance(now.state, Queued):
+            self._apply(now, Step(replace(now.state, limits=limits)))
+            self.query_soon(tunables.NEVER_CONFIRMED)
+
+    async def _cancel(self) -> None:
+        jobs = {job.allocation: job.id for job in self._in(Cancelling) if job.id}
+        self._cancels.put_off(_now())
+        try:
+            await self._end_leases(jobs)
+            await self._ask(self._site.cancel(list(jobs.values())))
+        except Unavailable as error:
+            text = "Slurm did not cancel a job, and the pool will try again"
+            self._post(Notice(f"{text}: {steps.one_line(str(error))}", "cancel failed"))
+            return
+        finally:
+            for allocation in jobs:
+                self._close_lease(allocation)  # if Slurm did not hear us, the job ends itself
+        self._cancels.reset()
+        for partition in self._partitions.values():
+            partition.backoff.reset(_now())  # a job limit may now allow another
+        for job in filter(None, map(self._jobs.get, jobs)):
+            if isinstance(state := job.state, Cancelling):
+                self._apply(job, Step(Ending(state.id, _now()) if state.lost else None))
+                if state.lost:
+                    self.query_soon()
+
+    async def _end_leases(self, allocations: Iterable[int]) -> None:
+        """Let the jobs end by themselves, which frees their nodes seconds sooner than scancel.
+
+        Only if Slurm can hear of it from here. Otherwise they need their leases to end themselves.
+        """
+        leases = [n for n in map(self._leases.get, allocations) if n and n.taken.is_set()]
+        if not leases:
+            return
+        began = _now()
+        query = self._tasks.start(self._query())
+        await asyncio.gather(self._vacated(), asyncio.wait([query], timeout=tunables.AGENTS_END))
+        if self.heard_at >= began:
+            await asyncio.gather(*(lease.give_back() for lease in leases))
+
+    def _close_lease(self, allocation: int) -> None:
+        if lease := self._leases.pop(allocation, None):
+            lease.close()
+
+    def _in(self, *states: type) -> list[Job]:
+        return [job for state in states for job in self._by_state[state].values()]
+
+    def _partition(self, job: Job) -> Partition:
+        return self._partitions[_partition_key(job)]
 
 
-def _one_line(error: Exception) -> str:
-    return "; ".join(line.strip() for line in str(error).splitlines() if line.strip())
+def _partition_key(job: Job) -> Hashable:
+    return job.request and job.request.kind.partition
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

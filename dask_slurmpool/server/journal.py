@@ -16,10 +16,12 @@ _REPEAT_SECONDS = 600
 
 
 class Journal:
+    """The latest messages, which also go to the log, and the node-seconds used."""
+
     def __init__(self) -> None:
         self.entries: deque[Entry] = deque(maxlen=_KEPT)
         self.node_seconds = self.booked_node_seconds = 0.0
-        self._told: dict[Hashable, float] = {}
+        self._warned_at: dict[Hashable, float] = {}
         self._metered_at = self._nodes = self._booked = 0.0
 
     def note(self, text: str, level: int = logging.INFO) -> None:
@@ -28,10 +30,11 @@ class Journal:
 
     def warn(self, text: str, topic: Hashable = None) -> None:
         now, topic = time.monotonic(), topic or text
-        if now - self._told.get(topic, -_REPEAT_SECONDS) >= _REPEAT_SECONDS:
-            if len(self._told) > _KEPT:
-                self._told.clear()
-            self._told[topic] = now
+        if now - self._warned_at.get(topic, -_REPEAT_SECONDS) >= _REPEAT_SECONDS:
+            if len(self._warned_at) > _KEPT:
+                recent = now - _REPEAT_SECONDS
+                self._warned_at = {key: at for key, at in self._warned_at.items() if at > recent}
+            self._warned_at[topic] = now
             self.note(text, logging.WARNING)
 
     def meter(self, holdings: Holdings, now: float) -> None:

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from distributed.security import Security
 
 
-def make() -> Security:
+def make_keys() -> Security:
     """Like `Security.temporary`, with an elliptic key: far quicker to make and to use than RSA."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "dask-internal")])

@@ -1,8 +1,8 @@
-"""The driver's end of leases.
+"""The server's end of leases.
 
 A lease is a TCP connection from a small program (`node/lease.py`) to this server. Whatever runs
 that program cleans up when it returns: a job ends itself, an agent is killed. In the other
-direction, a connection that drops is how the driver hears at once of a lost node.
+direction, a connection that drops is how the server hears at once of a lost node.
 """
 
 import asyncio
@@ -10,29 +10,36 @@ import contextlib
 import inspect
 import secrets
 import shlex
+import socket
+import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from ..errors import SettingsError
-from ..model.tunables import NODE_SILENCE, TIDY_END
+from ..model.ledger import NodeKey
+from ..model.tunables import NODE_SILENCE, PROBE_EVERY, TIDY_END
 from ..node import lease as program
+from ..node.lease import NO_PYTHON
 from ..shell.forks import keep_from_children
+from ..shell.leases import OnDrop, Place
+from ..tasks import Yielder
 
-NO_PYTHON = "No Python on this node can run the lease"
-_GREETING_SECONDS = 30
-
-# Is given the node, and whether it fell silent rather than hung up.
-OnDrop = Callable[[str, bool], None]
+_FIRST_LINE_SECONDS = 30
+# Of Linux's `struct tcp_info`: the milliseconds since the other kernel last acknowledged anything.
+_LAST_ACK = struct.Struct("56xI")
 
 
 class Lease:
     """One program's worth of connections: one from each node that runs it."""
 
-    def __init__(self, server: "LeaseServer", on_drop: OnDrop, on_take: Callable[[], None]) -> None:
-        self.token = secrets.token_hex(8)
+    def __init__(
+        self, server: "LeaseServer", on_drop: OnDrop, on_take: Callable[[], None], place: Place
+    ) -> None:
+        self.token = f"lease-{secrets.token_hex(8)}"  # the debug log knows it by this form
         self.taken = asyncio.Event()
         self.route = ""  # the driver's address, as the first node to connect knows it
         self._server, self._on_drop, self._on_take = server, on_drop, on_take
+        self._place = place
         self._holders: dict[str, asyncio.StreamWriter] = {}
 
     def script(self) -> str:
@@ -50,6 +57,17 @@ class Lease:
             async with asyncio.timeout(TIDY_END):
                 while self._holders:
                     await asyncio.sleep(0.005)
+
+    def silences(self) -> Iterator[tuple[NodeKey, float]]:
+        """For how many seconds each holder's kernel has not answered ours."""
+        for name, writer in list(self._holders.items()) if self._place is not None else ():
+            key = (
+                self._place if isinstance(self._place, NodeKey) else NodeKey(self._place or 0, name)
+            )
+            with contextlib.suppress(OSError):
+                connection = writer.get_extra_info("socket")
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_ACK.size)
+                yield key, _LAST_ACK.unpack(info)[0] / 1000
 
     def close(self) -> None:
         self._server.leases.pop(self.token, None)
@@ -77,6 +95,8 @@ class Lease:
 
 
 class LeaseServer:
+    """Listens for the holders of all the pool's leases."""
+
     def __init__(self, seconds: float) -> None:
         self.routes: list[str] = []  # the driver's addresses, the last to work first
         self.port = 0
@@ -85,7 +105,8 @@ class LeaseServer:
         self._server: asyncio.Server | None = None
         self._connections: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
 
-    async def open(self, host: str, port: int) -> None:
+    async def open(self, host: str, port: int, routes: Sequence[str]) -> None:
+        self.routes = list(routes)
         try:
             self._server = await asyncio.start_server(self._accept, host, port, backlog=4096)
         except OSError as error:
@@ -93,17 +114,33 @@ class LeaseServer:
         self.port = self._server.sockets[0].getsockname()[1]
         keep_from_children(self._server.sockets[0], owner=self._server)
 
+    def stop_listening(self) -> None:
+        """Free the port, and keep the leases that are taken."""
+        if self._server:
+            self._server.close()
+
+    async def silences(self) -> dict[NodeKey, float]:
+        """For each node that holds a lease. Other systems than Linux only tell when one drops."""
+        found: dict[NodeKey, float] = {}
+        pause = Yielder()
+        for lease in list(self.leases.values()) if sys.platform == "linux" else ():
+            for node, seconds in lease.silences():
+                found[node] = min(seconds, found.get(node, seconds))
+            await pause()
+        return found
+
     async def close(self) -> None:
         for lease in list(self.leases.values()):
             lease.close()
-        if self._server:
-            self._server.close()
+        self.stop_listening()
         for writer in self._connections:
             writer.transport.abort()
         await asyncio.gather(*self._connections.values())
 
-    def grant(self, on_drop: OnDrop, on_take: Callable[[], None] = lambda: None) -> Lease:
-        lease = Lease(self, on_drop, on_take)
+    def grant(
+        self, on_drop: OnDrop, on_take: Callable[[], None] = lambda: None, place: Place = None
+    ) -> Lease:
+        lease = Lease(self, on_drop, on_take, place)
         self.leases[lease.token] = lease
         return lease
 
@@ -119,10 +156,10 @@ class LeaseServer:
     def script(self, token: str) -> str:
         pythons = shlex.join([sys.executable, "python3", "/usr/libexec/platform-python"])
         arguments = [token, f"{self._seconds:g}", str(self.port), *self.routes]
-        complaint = shlex.quote(f"{NO_PYTHON}. Tried {pythons}.")
+        message = shlex.quote(f"{NO_PYTHON}. Tried {pythons}.")
         return (
             f'for python in {pythons} ""; do command -v "$python" >/dev/null && break; done\n'
-            f'[ -n "$python" ] || echo {complaint} >&2\n'
+            f'[ -n "$python" ] || echo {message} >&2\n'
             f'"$python" -I -S -c {shlex.quote(inspect.getsource(program))} {shlex.join(arguments)}'
         )
 
@@ -133,9 +170,11 @@ class LeaseServer:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             with contextlib.suppress(OSError, ValueError):
-                program.keep_alive(writer.get_extra_info("socket"), NODE_SILENCE)
-                greeting = await asyncio.wait_for(reader.readline(), _GREETING_SECONDS)
-                token, node, route = greeting.decode().split()
+                # The planner gives up on a silent node first. This is for where it cannot tell.
+                longest = max(self._seconds, NODE_SILENCE) + PROBE_EVERY
+                program.keep_alive(writer.get_extra_info("socket"), PROBE_EVERY, longest)
+                first_line = await asyncio.wait_for(reader.readline(), _FIRST_LINE_SECONDS)
+                token, node, route = first_line.decode().split()
                 if token in self.leases and route in self.routes:
                     self.routes.sort(key=lambda known: known != route)
                     await self.leases[token].serve(node, route, reader, writer)

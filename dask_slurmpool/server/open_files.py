@@ -1,4 +1,4 @@
-"""The driver's limit on open files. At it, Dask's scheduler spins and nothing can be started."""
+"""The server's limit on open files. At it, Dask's scheduler spins and nothing can be started."""
 
 import contextlib
 import resource
@@ -27,8 +27,8 @@ class OpenFiles:
         return limit_on(_FILES).hard
 
     @property
-    def most(self) -> float:
-        """That this pool may claim."""
+    def available(self) -> float:
+        """What this pool may claim."""
         return self.limit - self._users - (OpenFiles._claimed - self._own)
 
     def claim(self, files: int) -> None:

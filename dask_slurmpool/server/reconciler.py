@@ -1,95 +1,97 @@
-"""The recovery loop: observe, plan, act. It alone changes the ledger; events only wake it."""
+"""The recovery loop. Each round observes, lets the planner decide, and acts.
+
+It alone changes the pool's state. No call that it makes to a backend waits. An unexpected error
+costs one event, one action or one round; the next round plans from what there is, so whatever was
+left undone is tried again.
+"""
 
 import asyncio
 import contextlib
 import logging
-import math
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from ..errors import LaunchError, SlurmPoolError
-from ..model import actions, tunables
-from ..model.actions import Action, Stuck
+from ..dask_internals.workload import Workload
+from ..debug import debug
+from ..errors import SlurmPoolError
+from ..model import actions, events, tunables
+from ..model.actions import Action
 from ..model.events import Event
-from ..model.failures import Fault
-from ..model.kinds import Kind
 from ..model.ledger import Holdings
-from ..model.sizes import count
-from ..model.snapshot import Snapshot
-from ..model.targets import Adapt, WorkerTargets
-from ..planning.offers import suits
+from ..model.snapshot import KindStatus, Snapshot
+from ..model.state import PoolConfig, PoolState
+from ..model.targets import Observation, WorkerTargets
+from ..planning import diagnostics, recovery
 from ..planning.plan import plan
-from ..planning.targets import files_for, ration, shares, wants
-from ..planning.walltime import Margins, lapsing_kinds
-from ..settings.cluster import Settings
-from ..tasks import Breath
+from ..planning.targets import files_needed, lapsed_kinds, within_file_limit, worker_targets
+from ..planning.walltime import Margins
+from ..tasks import Yielder, unexpected
+from .backends import Backends
+from .executor import Executor
+from .inbox import Inbox
 from .journal import Journal
-from .state import Backends, PoolState
-from .status import Outlook
-
-
-class Inbox:
-    """Events on their way to the loop. Any thread may post one."""
-
-    def __init__(self) -> None:
-        self.events: deque[Event] = deque()
-        self.woken = asyncio.Event()
-        self.loop: asyncio.AbstractEventLoop | None = None
-
-    def post(self, event: Event) -> None:
-        self.events.append(event)
-        self.wake()
-
-    def wake(self) -> None:
-        if self.loop and not self.woken.is_set():
-            self.loop.call_soon_threadsafe(self.woken.set)
+from .state import StateUpdater
 
 
 class Reconciler:
-    def __init__(self, settings: Settings, inbox: Inbox, edges: Backends) -> None:
-        self._settings, self._inbox, self._edges = settings, inbox, edges
-        self.journal = Journal()
-        self._state = PoolState(edges, self.journal, settings.exclusive)
-        self.outlook = Outlook(settings, self._state.kind_states, self.journal, edges)
+    """Keeps the allocations and workers that exist equal to those that are wanted."""
+
+    def __init__(
+        self, config: PoolConfig, inbox: Inbox, backends: Backends, work: Workload
+    ) -> None:
         self.snapshot = Snapshot()
+        self._inbox, self._backends, self._work = inbox, backends, work
+        self._state, self._journal = PoolState(config), Journal()
+        self._updater = StateUpdater(self._state, self._journal)
+        self._executor = Executor(self._state, self._updater, self._journal, backends, work)
+        self._diagnosis = diagnostics.Diagnosis()
         self._watchers: list[asyncio.Future[None]] = []
-        self._own: int | None = None  # the allocation of the user's `job_id`
-        self._shares: dict[str, int] = {}
-        self._stopped = False
+        self._due: dict[str, float] = {}
+        self._error: Exception | None = None  # of this round
+        self._closed: str | None = None
 
     async def run(self) -> None:
+        """Returns only if rounds keep failing. The pool must then be closed."""
         loop = self._inbox.loop = asyncio.get_running_loop()
-        if job_id := self._settings.job_id:
-            self._own = self._state.ledger.ask(None, loop.time()).id
-            self._state.ledger.amend(self._own, job_id=str(job_id))
-            self._edges.clerk.borrow(self._own, str(job_id))
+        if job_id := self._state.config.job_id:
+            existing = self._state.ledger.add_pending(None, loop.time()).id
+            self._state.ledger.amend(existing, job_id=str(job_id))
+            self._backends.jobs.add_existing(existing, str(job_id))
+        sound_at, cause = loop.time(), ""
         try:
-            while True:
+            while not cause:
                 self._inbox.woken.clear()
-                watchers, began = list(self._watchers), loop.time()
-                await self._round(loop.time())
+                watchers, began, self._error = list(self._watchers), loop.time(), None
+                with self._surviving():
+                    await self._round(began)
                 self._answer(watchers)
+                if self._error is None:
+                    sound_at = loop.time()
+                elif began - sound_at >= tunables.BROKEN_TIMEOUT:
+                    cause = f" It kept failing with {self._error!r}."
+                    self._journal.note(f"The pool is closing.{cause}", logging.ERROR)
                 # However many events come, most of the time is left to the scheduler.
-                await asyncio.sleep(min(tunables.TICK, 2 * (loop.time() - began)))
+                pause = tunables.TICK if self._error else 2 * (loop.time() - began)
+                await asyncio.sleep(min(tunables.TICK, pause))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(tunables.TICK):
                         await self._inbox.woken.wait()
         finally:
-            self._stopped = True
-            self._edges.files.claim(0)
+            self._closed = f"The cluster is closed.{cause}"
             self._answer(list(self._watchers))
-            self.journal.meter(Holdings(), loop.time())
-            self.snapshot = self.outlook.snapshot(Holdings(), [], loop.time())
+            self._journal.meter(Holdings(), loop.time())
+            self._publish(Holdings(), {}, 0, loop.time())
 
-    async def next_round(self, at_once: bool) -> None:
-        """Return after a round that has seen all that was posted before this call."""
-        if not self._stopped:
+    async def next_snapshot(self, at_once: bool) -> Snapshot:
+        """From a round that has seen all that was posted before this call."""
+        if not self._closed:
             self._watchers.append(watcher := asyncio.get_running_loop().create_future())
             if at_once:
                 self._inbox.wake()
             await watcher
-        if self._stopped:
-            raise SlurmPoolError("The cluster is closed.")
+        if self._closed:
+            raise SlurmPoolError(self._closed)
+        return self.snapshot
 
     def _answer(self, watchers: Sequence[asyncio.Future[None]]) -> None:
         del self._watchers[: len(watchers)]
@@ -98,142 +100,128 @@ class Reconciler:
                 watcher.set_result(None)
 
     async def _round(self, now: float) -> None:
-        books, settings, breath = self._state, self._settings, Breath()
-        for _ in range(len(self._inbox.events)):
-            books.enter(self._inbox.events.popleft(), now)
-            await breath()
-        kind_states = books.kind_states
-        seen = await self._edges.work.observe(
-            {name: kind_state.kind for name, kind_state in kind_states.items()},
-            any(isinstance(kind_state.wish, Adapt) for kind_state in kind_states.values()),
+        state, inbox, pause = self._state, self._inbox, Yielder()
+        self._updater.follow(inbox.targets, now)
+        await self._perform([inbox.events.popleft() for _ in range(len(inbox.events))], now, pause)
+        await self._recover(now, pause)
+        kinds = state.targets.kinds
+        seen = await self._work.observe(kinds, any(map(state.targets.adapt, kinds)))
+        if seen.ran:
+            state.used_at = now
+            self._backends.jobs.keep_fresh()
+        config, holdings = state.config, await self._holdings(pause)
+        margins = self._executor.margins = Margins(
+            config.renew_margin, config.drain_margin, seen.longest_task, state.queue_wait
         )
-        if seen.busy:
-            self._edges.clerk.keep_fresh()
-        holdings = await self._holdings(breath)
-        margins = Margins(
-            settings.renew_margin, settings.drain_margin, seen.longest_task, books.queue_wait
-        )
-        self._review_renewal(holdings, seen.busy, margins, now)
-        self._give_up_on_slow_starts(holdings, now)
-        wanted = wants(
-            list(kind_states.values()),
-            holdings,
-            seen.demand,
-            now,
-            max_nodes=settings.max_nodes,
-            idle_timeout=settings.idle_timeout,
-        )
-        wanted = self._ration(wanted)
-        await breath()
+        wanted = self._worker_targets(holdings, seen, margins, now)
+        await pause()
         stuck, acted = [], False
-        for action in plan(
+        for step in plan(
             holdings,
             wanted,
             now,
             margins=margins,
-            nodes_per_allocation=settings.nodes_per_allocation,
-            load=self._edges.work.load,
+            nodes_per_allocation=config.nodes_per_allocation,
+            load=self._work.load,
         ):
-            if isinstance(action, Stuck):
-                stuck.append(action)
+            if isinstance(step, actions.Stuck):
+                stuck.append(step)
             else:
-                self._act(action, margins, now)
-                acted = True
-            await breath()
+                acted |= await self._perform([step], now, pause)
         if acted:
-            holdings = await self._holdings(breath)
-            self._inbox.wake()  # a release, for one, may allow a request
-        self.journal.meter(holdings, now)
-        self.outlook.review(holdings, wanted, seen, [] if acted else stuck, now)
-        self.snapshot = self.outlook.snapshot(holdings, wanted, now)
+            holdings, stuck = await self._holdings(pause), []
+            inbox.wake()  # a release, for one, may allow a request
+        self._journal.meter(holdings, now)
+        review = diagnostics.Diagnostics(state, holdings, wanted, seen, self._diagnosis, now)
+        found = self._diagnosis = review.run(stuck, self._backends.files.limit)
+        await self._perform(found.actions, now, pause)
+        status = {w.kind.name: diagnostics.kind_status(w, state, holdings, found) for w in wanted}
+        self._publish(holdings, status, seen.workers, now)
 
-    def _ration(self, wanted: Sequence[WorkerTargets]) -> list[WorkerTargets]:
-        self._shares = shares(wanted, self._shares, self._edges.files.most)
-        self._edges.files.claim(files_for(wanted, self._shares))
-        return [ration(want, self._shares[want.kind.name]) for want in wanted]
+    async def _recover(self, now: float, pause: Yielder) -> None:
+        state, jobs, work = self._state, self._backends.jobs, self._work
+        state.connectivity = replace(state.connectivity, slurm_heard_at=jobs.heard_at)
+        if self._is_due("leases", 1, now):
+            before, silent_for = state.connectivity, await self._backends.leases.silences()
+            state.connectivity = recovery.connectivity(before, silent_for, jobs.heard_at, now)
+            if state.connectivity.cut_off:
+                work.suspend_worker_ttl(tunables.RETRANSMIT_DELAY + tunables.RECONNECT_GRACE)
+            await self._perform(
+                list(recovery.review_silence(state, before.cut_off, now)), now, pause
+            )
+        if self._is_due("compare", tunables.COMPARE_EVERY, now):
+            for key in list(state.ledger.nodes):
+                found = list(recovery.compare(state, state.ledger.nodes[key], work.state_of))
+                await self._perform(found, now, pause)
+            work.remove_leftovers()
+            if not self._inbox.events:  # or the difference may be on its way
+                found = list(recovery.compare_jobs(state.ledger.holdings(), jobs.allocations()))
+                await self._perform(found, now, pause)
+        holdings = await self._holdings(pause)
+        await self._perform(list(recovery.recover(state, holdings, work.state_of, now)), now, pause)
 
-    async def _holdings(self, breath: Breath) -> Holdings:
+    def _worker_targets(
+        self, holdings: Holdings, seen: Observation, margins: Margins, now: float
+    ) -> list[WorkerTargets]:
+        state, files = self._state, self._backends.files
+        lapsed = lapsed_kinds(state, holdings, seen, margins, now)
+        for name, kind_state in state.kinds.items():
+            if name in lapsed and not kind_state.lapsed:
+                self._updater.apply(diagnostics.not_renewed(name, state.config.renew), now)
+            state.amend_kind(name, lapsed=name in lapsed)
+        wanted = worker_targets(state, holdings, seen.demand, now)
+        wanted = within_file_limit(wanted, holdings, files.available)
+        files.claim(files_needed(wanted))
+        for want in wanted:
+            state.amend_kind(want.kind.name, peaks=want.peaks)
+        return wanted
+
+    async def _perform(self, steps: Iterable[Action], now: float, pause: Yielder) -> bool:
+        """Apply each event and carry out each action. Returns whether any worked."""
+        worked = False
+        for step in steps:
+            # These repeat in every round, and reach the log through the journal.
+            if not isinstance(step, events.Notice):
+                debug("%s: %s", "Event" if isinstance(step, Event) else "Action", step)
+            with self._surviving():
+                self._executor.perform(step, now)
+                worked = True
+            await pause()
+        await pause()
+        return worked
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._error = error
+            self._updater.apply(unexpected(error, "the recovery loop"), 0)
+
+    def _is_due(self, chore: str, interval: float, now: float) -> bool:
+        if due := now >= self._due.get(chore, 0):
+            self._due[chore] = now + interval
+        return due
+
+    async def _holdings(self, pause: Yielder) -> Holdings:
         holdings = self._state.ledger.holdings()
         for node in holdings.nodes:
-            node.tally()  # each changed node's sums are made here, where others can cut in
-            await breath()
+            node.precompute()  # here, where the scheduler can cut in
+            await pause()
         return holdings
 
-    def _act(self, action: Action, margins: Margins, now: float) -> None:
-        ledger, edges = self._state.ledger, self._edges
-        match action:
-            case actions.SubmitJob(request, booked):
-                edges.clerk.submit(ledger.ask(request, now).id, request)
-                self._warn_of_waste(request.kind, booked)
-            case actions.StartWorkers(key, kind, number):
-                workers = ledger.book(key, kind, number, now)
-                edges.agents.start(ledger.held(key.allocation), ledger.nodes[key], kind, workers)
-            case actions.StartAgent(key, kind):
-                ledger.note_agent(key, kind)
-                held, node = ledger.held(key.allocation), ledger.nodes[key]
-                edges.agents.warm(held, node, kind, too_soon=True)
-            case actions.StopAgent(key, kind):
-                ledger.note_agent(key, kind, there=False)
-                edges.agents.cool(key, kind)
-            case actions.Drain(names, at_once):
-                ledger.move(names, "stopping" if at_once else "draining", now)
-                for node, worker in filter(None, map(ledger.find, names)):
-                    deadline = margins.drain_at(ledger.held(node.allocation))
-                    edges.work.drain(worker.name, at_once, deadline)
-            case actions.MarkIdle(allocation, since):
-                ledger.amend(allocation, idle_since=since)
-            case actions.Release(allocation):
-                if job_id := ledger.allocations[allocation].job_id:
-                    self.journal.note(f"Released job {job_id}.")
-                self._state.release(allocation)
-            case actions.Expire(allocation):
-                workers_left = sum(len(node.workers) for node in ledger.nodes_of(allocation))
-                self.journal.note(
-                    f"Job {ledger.allocations[allocation].job_id} reached its walltime, with "
-                    f"{count(workers_left, 'worker')} left.",
-                    logging.WARNING if workers_left else logging.INFO,
-                )
-                self._state.release(allocation, at_walltime=True)
-
-    def _warn_of_waste(self, kind: Kind, booked: float) -> None:
-        ledger, offer = self._state.ledger, self._state.kind_states[kind.name].offer
-        if booked < 0.5 and offer and offer.shareable:
-            self.journal.warn(
-                f"Taking a whole node, of which workers will book {booked:.0%}. This "
-                "partition can share nodes: exclusive=False asks for only what is needed.",
-                topic="exclusive",
-            )
-        own = ledger.nodes_of(self._own) if self._own else []
-        if own and not any(suits(kind, node.capacity, node.gpu_type) for node in own):
-            self.journal.warn(
-                f"A worker of kind {kind.name!r} ({kind.size}) does not fit in your job "
-                f"{self._settings.job_id} ({own[0].capacity}), so other nodes are asked for."
-            )
-
-    def _review_renewal(self, holdings: Holdings, busy: bool, margins: Margins, now: float) -> None:
-        books, renew = self._state, self._settings.renew
-        if busy:
-            books.used_at = now
-        lapsing = lapsing_kinds(holdings, margins, now, now - books.used_at if renew else math.inf)
-        for name, kind_state in books.kind_states.items():
-            before, kind_state.lapsed = (
-                kind_state.lapsed,
-                kind_state.lapses(name in lapsing, busy, renew),
-            )
-            if kind_state.lapsed and not before:
-                why = "No task has run for a quarter of the walltime" if renew else "renew=False"
-                back = "New tasks or scale() bring" if renew else "scale() brings"
-                self.journal.warn(
-                    f"{why}, so the nodes of kind {name!r} are not renewed. {back} them back."
-                )
-
-    def _give_up_on_slow_starts(self, holdings: Holdings, now: float) -> None:
-        limit = self._settings.start_timeout
-        for node in holdings.nodes:
-            for (name, state), since in node.changed_at.items():
-                if state in ("starting", "stopping") and now - since > limit:
-                    error = LaunchError(
-                        f"Workers on {node.name} were still {state} after start_timeout={limit:g}s."
-                    )
-                    kind = self._state.kind_states[name].kind
-                    self._edges.agents.abandon(node.key, kind, Fault(error, lasting=True))
+    def _publish(
+        self, holdings: Holdings, kinds: Mapping[str, KindStatus], workers: int, now: float
+    ) -> None:
+        journal = self._journal
+        self.snapshot = Snapshot(
+            holdings.pending,
+            holdings.held,
+            holdings.nodes,
+            now,
+            kinds,
+            journal.node_seconds,
+            journal.booked_node_seconds,
+            tuple(journal.entries),
+            workers,
+        )

@@ -2,8 +2,10 @@
 
 import logging
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
+from distributed import Scheduler
+from distributed.comm import get_address_host_port, parse_address
 from distributed.security import Security
 from distributed.utils import get_ip
 
@@ -12,7 +14,7 @@ from ..node import network
 from ..node.keys import hardened
 from ..node.network import interfaces
 from ..settings.cluster import Settings
-from . import keys
+from .keys import make_keys
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ def scheduler_arguments(settings: Settings) -> tuple[dict[str, Any], Security]:
     if security is False:
         security = Security(require_encryption=False, tls_ca_file=None)
     elif security is None or security is True:
-        security = keys.make()
+        security = make_keys()
     security = hardened(security)
     has_keys = bool(security.get_tls_config_for_role("scheduler")["cert"])
     if (
@@ -77,3 +79,21 @@ def routes_to(preferred: str) -> list[str]:
     everywhere = [address for addresses in interfaces().values() for address in addresses]
     ordered = dict.fromkeys([preferred, *everywhere])
     return sorted(ordered, key=lambda address: address.startswith("127."))
+
+
+class SchedulerAddress(NamedTuple):
+    """Where a scheduler listens, and the addresses at which a node might find it."""
+
+    protocol: str
+    port: int
+    bound: str
+    routes: list[str]
+
+
+def scheduler_address(scheduler: Scheduler) -> SchedulerAddress:
+    bound, _ = get_address_host_port(scheduler.listen_address)
+    contact = scheduler.contact_address or scheduler.address
+    host, port = get_address_host_port(contact)
+    anywhere = bound in ("", "0.0.0.0", "::") and not scheduler.contact_address
+    routes = routes_to(host) if anywhere else [host]
+    return SchedulerAddress(parse_address(contact)[0], port, bound or "0.0.0.0", routes)

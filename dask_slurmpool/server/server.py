@@ -1,146 +1,133 @@
-"""Put a pool together around a running scheduler, and take it apart again."""
+"""The server's API. Apart from `start`, each call takes and returns plain data.
+
+Those that are not coroutines may come from any thread.
+"""
 
 import asyncio
-import contextlib
-import logging
+import dataclasses
 import shlex
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from distributed import Scheduler
-from distributed.comm import get_address_host_port, parse_address
-from distributed.security import Security
 
+from ..dask_internals.check import check_private_parts
 from ..dask_internals.workload import Workload
-from ..launch import script
-from ..launch.agent import LaunchContext
-from ..launch.agents import Agents
-from ..launch.logs import Logs
 from ..model.driver import Driver
 from ..model.kinds import Kind
 from ..model.ledger import Node, Request
-from ..model.tunables import CLOSE_TIMEOUT
+from ..model.snapshot import Snapshot
+from ..model.state import PoolConfig
+from ..model.targets import Adapt
+from ..model.tunables import RETRANSMIT_DELAY
 from ..settings.arguments import DASK_WORKER
 from ..settings.cluster import Settings
 from ..settings.directives import spell
 from ..slurm.options import job_options
-from ..slurm.site import Unavailable
 from ..tasks import Tasks
-from . import keys
-from .backends import site_backends
-from .jobs import JobManager
-from .leases import LeaseServer
-from .open_files import OpenFiles
-from .preflight import Preflight
-from .reconciler import Inbox, Reconciler
-from .scheduler import routes_to
-from .state import Backends
+from .backends import Backends
+from .inbox import Inbox
+from .reconciler import Reconciler
+from .scheduler import scheduler_address, scheduler_arguments
 
-logger = logging.getLogger(__name__)
+
+class JobScript(NamedTuple):
+    """What the pool would run for one kind, for people to read."""
+
+    header: str
+    script: str
 
 
 class PoolServer:
-    def __init__(self, settings: Settings, security: Security, driver: Driver) -> None:
-        self._settings = settings
-        self.inbox = Inbox()
-        self.logs = Logs(settings.log_directory, settings.pool_name)
-        self._leases = LeaseServer(settings.lease_timeout)
-        self._site, launchers, self._login = site_backends(settings, self._leases)
-        packed = keys.pack(security, "worker")
-        self.context = LaunchContext(
-            settings, launchers, self._leases, self.logs, self.inbox.post, ("", 0), packed, driver
-        )
+    """One pool: its targets, the recovery loop and the backends, around a Dask scheduler."""
+
+    def __init__(self, settings: Settings, driver: Driver) -> None:
+        check_private_parts()
+        self.scheduler_options, self.security = scheduler_arguments(settings)
+        self._settings, self._inbox = settings, Inbox()
+        self._backends = Backends.of(settings, self.security, driver, self._inbox.post)
+        self._reconciler: Reconciler | None = None
+        self._work: Workload | None = None
         self._tasks = Tasks()
-        self._edges: Backends | None = None
         self._closing: asyncio.Task[None] | None = None
 
-    async def open(self, scheduler: Scheduler, on_end: Callable[[], object]) -> Reconciler:
+    async def start(self, scheduler: Scheduler, on_end: Callable[[], object]) -> None:
         """`on_end` is called if the pool has to close unasked."""
-        settings, post = self._settings, self.inbox.post
-        await self._listen(scheduler)
-        agents = Agents(self.context, self._login)
-        clerk = JobManager(self._site, self._leases, post, settings.start_timeout, agents.have_left)
-        await self._site.open(clerk.query_soon)
+        settings, inbox = self._settings, self._inbox
+        await self._backends.open(scheduler_address(scheduler))
 
         async def end() -> None:
             await self.close()
             on_end()
 
         has_crash_reports = settings.worker_command == DASK_WORKER
-        self.work = Workload(scheduler, post, self.inbox.wake, end, has_crash_reports)
-        preflight = Preflight(self._site, agents.prepare, post)
-        self._edges = Backends(clerk, preflight, agents, self.work, OpenFiles())
-        pool = Reconciler(settings, self.inbox, self._edges)
-        for work in (pool.run(), clerk.run()):
-            # With either of them dead, nodes would be paid for and never given back.
-            self._tasks.start(work).add_done_callback(lambda task: task.cancelled() or on_end())
-        return pool
+        longest_cut = settings.lease_timeout + RETRANSMIT_DELAY
+        self._work = Workload(
+            scheduler, inbox.post, inbox.wake, end, has_crash_reports, longest_cut
+        )
+        self._reconciler = Reconciler(pool_config(settings), inbox, self._backends, self._work)
+        running = self._tasks.start(self._reconciler.run())
+        running.add_done_callback(lambda task: task.cancelled() or on_end())
+
+    def kinds(self) -> Mapping[str, Kind]:
+        return self._inbox.targets.kinds
+
+    def add_kind(self, kind: Kind) -> None:
+        self._inbox.add_kind(kind)
+
+    def set_target(self, kind: str | None, workers: int | Adapt, driver: Driver) -> int:
+        """For one kind, or for all, later ones included. Returns the target's id."""
+        self._backends.context.driver = driver
+        return self._inbox.set_target(kind, workers)
+
+    def amend_target(self, target_id: int, bounds: Adapt | None) -> bool:
+        """Change it for the kinds that still follow it, and return whether any does.
+
+        With None they stop adapting, and keep the workers that they have.
+        """
+        return self._inbox.amend_target(target_id, bounds or self.snapshot().live)
+
+    def snapshot(self) -> Snapshot:
+        return self._reconciler.snapshot if self._reconciler else Snapshot()
+
+    async def next_snapshot(self, at_once: bool = False) -> Snapshot:
+        """One that reflects every earlier call. Raises once the pool is closed."""
+        assert self._reconciler
+        return await self._reconciler.next_snapshot(at_once)
+
+    def logs(self) -> dict[str, str]:
+        """Those that Dask cannot fetch: of agents, and of workers that have died."""
+        return self._backends.context.logs.beyond_dask()
+
+    def job_script(self, kind: str) -> JobScript:
+        settings, backends, chosen = self._settings, self._backends, self.kinds()[kind]
+        request = Request(chosen, settings.nodes_per_allocation, chosen.size.times(chosen.group))
+        options = job_options(request, settings, ask_memory=True)
+        lease = backends.leases.script("TOKEN")
+        return JobScript(
+            "\n".join(f"#SBATCH {shlex.join(spell(*option))}" for option in options.items()),
+            f"# For each allocation:\n{backends.site.script(request, lease)}\n\n"
+            + backends.agents.describe(chosen, Node("NODE", request.expected), lease),
+        )
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._close())
         await asyncio.shield(self._closing)
 
-    def job_script(self, kind: Kind) -> str:
-        request = self._sample_request(kind)
-        lease = self._leases.script("TOKEN")
-        # Variables may hold secrets, and this text gets pasted into bug reports.
-        driver = replace(self.context.driver, environment={})
-        node = Node("NODE", request.expected)
-        on_node = script.agent_script(self._settings, kind.software, driver, "JOB", node, lease)
-        shell, gpus = script.agent_shell(self._settings, kind.software), kind.software.uses_gpus
-        launches = "\n# or else\n".join(
-            shlex.join(launcher.argv("JOB", node, shell, gpus))
-            for launcher in self.context.launchers
-        )
-        return (
-            f"# For each allocation:\n{self._site.script(request, lease)}\n\n"
-            f"# On each of its nodes:\n{launches}\n\n"
-            f"# Its input, which also carries the driver's environment, `env`, the keys and the\n"
-            f"# agent:\n{on_node}\n"
-        )
-
-    def job_header(self, kind: Kind) -> str:
-        options = job_options(self._sample_request(kind), self._settings, ask_memory=True)
-        return "\n".join(f"#SBATCH {shlex.join(spell(*option))}" for option in options.items())
-
-    def _sample_request(self, kind: Kind) -> Request:
-        return Request(kind, self._settings.nodes_per_allocation, kind.size.times(kind.group))
-
-    async def _listen(self, scheduler: Scheduler) -> None:
-        """Offer leases wherever the scheduler can be reached."""
-        bound, _ = get_address_host_port(scheduler.listen_address)
-        contact = scheduler.contact_address or scheduler.address
-        host, port = get_address_host_port(contact)
-        anywhere = bound in ("", "0.0.0.0", "::")
-        self._leases.routes = (
-            routes_to(host) if anywhere and not scheduler.contact_address else [host]
-        )
-        self.context.scheduler = (parse_address(contact)[0], port)
-        await self._leases.open(bound or "0.0.0.0", self._settings.lease_port)
-
     async def _close(self) -> None:
-        """Stop deciding, end the agents, end the jobs, cancel what is left, and drop the leases."""
-        await self._tasks.cancel()
-        endings: list[Awaitable[None]] = [self._site.close()]
-        if edges := self._edges:
-            await edges.work.stop()
-            await edges.agents.flush()
-            edges.agents.leave_all()
-            await edges.agents.have_left()
-            endings += [edges.preflight.stop(), edges.agents.close()]
-            await edges.clerk.give_back_all()
         try:
-            async with asyncio.timeout(CLOSE_TIMEOUT):
-                for result in await asyncio.gather(*endings, return_exceptions=True):
-                    if isinstance(result, Exception):
-                        raise result
-        except (Unavailable, TimeoutError) as error:
-            logger.warning(
-                "Slurm or a node did not answer (%s). The jobs named %s will end themselves.",
-                str(error) or "timed out",
-                self._settings.pool_name,
-            )
+            await self._tasks.cancel()
+            if self._work:
+                await self._work.stop()
         finally:
-            await self._leases.close()
-            with contextlib.suppress(OSError):
-                await self._login.close()
+            await self._backends.close()
+
+
+def pool_config(settings: Settings) -> PoolConfig:
+    derived = {
+        "local": settings.site == "local",
+        "hidden_resources": bool(settings.job_script_prologue)
+        or settings.worker_command != DASK_WORKER,
+    }
+    names = {field.name for field in dataclasses.fields(PoolConfig)} - derived.keys()
+    return PoolConfig(**{name: getattr(settings, name) for name in names} | derived)

@@ -1,232 +1,247 @@
-"""Enter events in the ledger, and tell the edges what follows from them."""
+"""Apply events to the pool's state. What should be done about them is the planner's business."""
 
 import logging
-import random
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
 
-from ..dask_internals.workload import Workload
+from ..debug import debug
 from ..errors import JobRefusedError, SlurmPoolError
-from ..launch.agents import Agents
-from ..model import events, tunables
-from ..model.failures import Fault
-from ..model.ledger import Held, Ledger, Node, NodeKey, Pending
-from ..model.sizes import count
-from ..planning import offers
-from ..planning.adapting import HighWater
-from ..planning.failures import FailureTracker
-from ..planning.targets import KindState
-from .jobs import JobManager
+from ..model import events
+from ..model.events import Event
+from ..model.failures import FailureTracker, Fault, Loss
+from ..model.ledger import Held, Node, Pending, State, Worker
+from ..model.offers import NodeClass
+from ..model.state import KindState, PoolState
+from ..model.targets import Targets
+from ..model.tunables import QUERY_SOONEST
+from ..planning.failures import (
+    after_fault,
+    after_join,
+    after_refusal,
+    failed,
+    paused_or_failed,
+    with_backoff,
+)
+from ..planning.offers import expectation, granted_too_little, offer, suits, usable
 from .journal import Journal
-from .open_files import OpenFiles
-from .preflight import Preflight
 
 
-@dataclass(frozen=True)
-class Backends:
-    """All that the loop touches outside itself. No call to them waits."""
+class StateUpdater:
+    """Records each event in the state and in the journal. It calls no backend."""
 
-    clerk: JobManager
-    preflight: Preflight
-    agents: Agents
-    work: Workload
-    files: OpenFiles
+    def __init__(self, state: PoolState, journal: Journal) -> None:
+        self._state, self._ledger, self._journal = state, state.ledger, journal
 
+    def follow(self, targets: Targets, now: float) -> None:
+        """Take up the user's latest targets. A new one gives a failed kind a fresh start."""
+        state, before = self._state, self._state.targets
+        state.targets = targets
+        for name, target in targets.by_kind.items() if targets is not before else ():
+            if target is before.by_kind.get(name):
+                continue
+            debug("Target of kind %r: %s", name, target.workers)
+            state.used_at = now
+            state.kinds.setdefault(name, KindState(targets.kinds[name]))
+            state.amend_kind(name, lapsed=False, peaks=())
+            if state.kinds[name].failures.error and target.workers:
+                state.kinds[name] = KindState(targets.kinds[name])
 
-class PoolState:
-    def __init__(self, edges: Backends, journal: Journal, exclusive: bool) -> None:
-        self.ledger = Ledger()
-        self.kind_states: dict[str, KindState] = {}
-        self.queue_wait = 0.0  # of the last job granted
-        self.used_at = 0.0
-        self._foreseen: dict[int, list[Node]] = {}  # of pending allocations, with agents on them
-        self._edges, self._journal, self._exclusive = edges, journal, exclusive
-
-    def enter(self, event: events.Event, now: float) -> None:
-        ledger = self.ledger
+    def apply(self, event: Event, now: float) -> None:
+        state, ledger = self._state, self._ledger
+        if isinstance(event, _OF_AN_ALLOCATION) and event.allocation not in ledger.allocations:
+            return  # it was released meanwhile
         match event:
-            case events.KindAdded(kind):
-                self.kind_states[kind.name] = KindState(kind)
-                self._edges.preflight.start(kind)
-            case events.TargetSet():
-                self._wish(event, now)
-            case events.PreflightDone():
-                self._survey(event)
-            case events.Queued(allocation) if isinstance(
-                ledger.allocations.get(allocation), Pending
-            ):
-                changes = {
-                    name: value for name, value in vars(event).items() if name != "allocation"
-                }
-                ledger.amend(allocation, **changes)
-            case events.Refused(allocation, error) if allocation in ledger.allocations:
-                self._refuse(allocation, error, now)
-            case events.Granted(allocation) if allocation in ledger.allocations:
-                self._grant(event, now)
+            case events.PreflightDone(kind, result):
+                self._set_offer(kind, result)
+            case events.JobQueued(allocation, job_id, reason, start):
+                ledger.amend(allocation, job_id=job_id, reason=reason, expected_start=start)
+            case events.JobRefused():
+                self._refused(event, now)
             case events.NodesReady(grant) if grant.allocation in ledger.allocations:
-                self._foresee(grant)
-            case events.Retimed(allocation, ends_at) if allocation in ledger.allocations:
+                state.ready[grant.allocation] = self._as_held(grant)
+            case events.JobGranted():
+                self._granted(event, now)
+            case events.JobRetimed(allocation, ends_at):
                 ledger.amend(allocation, ends_at=ends_at)
-                self._edges.agents.retime(ledger.nodes_of(allocation), ends_at)
-            case events.Ended(allocation) if allocation in ledger.allocations:
-                self._end(event, now)
-            case events.NodeLost(key, why) if key in ledger.nodes:
-                self._journal.warn(f"Lost {key.name} (job {self._job(key.allocation)}): {why}.")
-                self._drop_node(key)
-                if not ledger.nodes_of(key.allocation):
-                    self.release(key.allocation)
-            case events.WorkerJoined(name) if (found := ledger.find(name)) and found[
-                1
-            ].state == "starting":
+                state.retimed.add(allocation)
+            case events.JobEnded():
+                self._job_ended(event, now)
+            case events.JobOutOfMemory(allocation):
+                self._out_of_memory(allocation, now)
+            case events.NodeLost(key, why, with_job) if key in ledger.nodes:
+                job_id = ledger.allocations[key.allocation].job_id
+                self._journal.note(f"Lost {key.name} (job {job_id}): {why}.", logging.WARNING)
+                self._lose(ledger.remove_node(key), job_id, "job" if with_job else "node", now)
+            case events.WorkerJoined(name) if node := self._node_of(name, "starting"):
                 ledger.move([name], "running", now)
-                self.kind_states[found[1].kind].failures.succeeded(found[0].name)
-            case events.WorkerDisconnected(name) if (found := ledger.find(name)) and found[
-                1
-            ].state == "running":
+                kind = node.workers[name].kind
+                self._track(kind, after_join(state.kinds[kind].failures, node.name), now)
+            case events.WorkerDisconnected(name) if self._node_of(name, "running"):
                 ledger.move([name], "starting", now)
-            case events.WorkerDrained(name) if found := ledger.find(name):
+            case events.WorkerDrained(name) if ledger.find(name):
                 ledger.move([name], "stopping", now)
-                self._edges.agents.stop(found[0].key, name)
-            case events.WorkerCrashed(address, suspects):
-                self._edges.work.judge(address, suspects)
-            case events.WorkerRemoved():
-                self._bury(event, now)
-            case events.Notice(text):
-                self._journal.warn(text)
+                state.drained.add(name)
+            case events.DrainFailed(name, why) if ledger.find(name):
+                state.drain_failures[name] += 1
+                self._journal.warn(why)
+            case events.WorkerRemoved(name, fault):
+                self.remove_workers([name], fault, now)
+            case events.AgentEnded(key) if key in ledger.nodes:
+                self._agent_ended(event, now)
+            case events.DataLost(text):
+                self._journal.note(text, logging.WARNING)
+            case events.Notice(text, topic):
+                self._journal.warn(text, topic)
 
-    def release(self, allocation: int, at_walltime: bool = False) -> None:
-        for node in self.ledger.nodes_of(allocation):
-            self._drop_node(node.key, at_walltime)
-        for node in self._foreseen.pop(allocation, ()):
-            self._edges.agents.leave(node.key)
-        del self.ledger.allocations[allocation]
-        self._edges.clerk.release(allocation)
+    def remove_allocation(self, allocation: int) -> None:
+        state = self._state
+        for node in self._ledger.nodes_of(allocation):
+            self._ledger.remove_node(node.key)
+        self._ledger.allocations.pop(allocation, None)
+        state.ready.pop(allocation, None)
+        state.early_agents.discard(allocation)
+        state.retimed.discard(allocation)
 
-    def _wish(self, event: events.TargetSet, now: float) -> None:
-        self.used_at = now
-        for kind_state in (self.kind_states[name] for name in event.kinds):
-            if event.wish is not None:
-                kind_state.wish = event.wish
-            else:
-                kind_state.wish = self.ledger.holdings().live(kind_state.kind.name)
-            kind_state.lapsed, kind_state.high_water = False, HighWater()
-            if kind_state.failures.failure and event.wish:
-                kind_state.failures, kind_state.offer = FailureTracker(), None
-                self._edges.preflight.start(kind_state.kind)
+    def record_fault(self, kind: str, fault: Fault, node: str, now: float) -> None:
+        tracker = after_fault(
+            self._state.kinds[kind], fault, node, self._ledger.nodes.values(), now
+        )
+        self._track(kind, tracker, now)
 
-    def _survey(self, event: events.PreflightDone) -> None:
-        kind_state = self.kind_states[event.kind]
+    def _node_of(self, worker: str, in_state: State) -> Node | None:
+        found = self._ledger.find(worker)
+        return found[0] if found and found[1].state == in_state else None
+
+    def _set_offer(self, name: str, result: tuple[NodeClass, ...] | SlurmPoolError) -> None:
+        state = self._state
         try:
-            if isinstance(event.result, SlurmPoolError):
-                raise event.result
-            kind_state.offer = offers.offer(kind_state.kind, event.result, self._exclusive)
+            if isinstance(result, SlurmPoolError):
+                raise result
+            state.amend_kind(
+                name, offer=offer(state.kinds[name].kind, result, state.config.exclusive)
+            )
         except SlurmPoolError as error:
-            self._fail(kind_state, error)
+            self._track(name, failed(state.kinds[name].failures, error))
 
-    def _refuse(self, allocation: int, error: SlurmPoolError, now: float) -> None:
-        request = self.ledger.allocations[allocation].request
+    def _refused(self, event: events.JobRefused, now: float) -> None:
+        request = self._ledger.allocations[event.allocation].request
         assert request
-        kind_state = self.kind_states[request.kind.name]
-        if kind_state.failures.last and request.exclude & kind_state.failures.avoided(now):
-            error = kind_state.failures.last  # there is no node left but those where it failed
-        self._fail(kind_state, error)
-        self.release(allocation)
+        tracker = self._state.kinds[request.kind.name].failures
+        self.remove_allocation(event.allocation)
+        self._track(request.kind.name, after_refusal(tracker, request, event.error, now), now)
 
-    def _as_held(self, grant: events.Granted) -> tuple[Held, list[Node]]:
-        number, request = grant.allocation, self.ledger.allocations[grant.allocation].request
-        nodes = [
-            replace(node, capacity=offers.usable(node.capacity), allocation=number)
-            for node in grant.nodes
-        ]
+    def _as_held(self, grant: events.JobGranted) -> tuple[Held, list[Node]]:
+        number, request = grant.allocation, self._ledger.allocations[grant.allocation].request
+        nodes = [replace(n, capacity=usable(n.capacity), allocation=number) for n in grant.nodes]
         names = tuple(node.name for node in nodes)
         return Held(number, request, grant.job_id, names, grant.walltime, grant.ends_at), nodes
 
-    def _foresee(self, grant: events.Granted) -> None:
-        """Agents import while the lease is on its way. One that fails now is simply tried again."""
-        held, nodes = self._as_held(grant)
-        assert held.request
-        self._foreseen[held.id] = nodes
-        for node in nodes:
-            self._edges.agents.warm(held, node, held.request.kind)
-
-    def _grant(self, event: events.Granted, now: float) -> None:
-        pending = self.ledger.allocations[event.allocation]
+    def _granted(self, event: events.JobGranted, now: float) -> None:
+        state, pending = self._state, self._ledger.allocations[event.allocation]
         assert isinstance(pending, Pending)
         held, nodes = self._as_held(event)
-        self.ledger.enter(held, nodes)
-        for node in self._foreseen.pop(held.id, ()):
-            assert held.request
-            self.ledger.note_agent(node.key, held.request.kind)
+        self._ledger.add_held(held, nodes)
         self._journal.note(f"Job {held.job_id} holds {', '.join(held.nodes)}.")
+        state.ready.pop(held.id, None)
         if pending.request is None:
             return
-        self.queue_wait, kind = now - pending.asked_at, pending.request.kind
-        kind_state = self.kind_states[kind.name]
+        state.queue_wait, kind = now - pending.asked_at, pending.request.kind
         for node in nodes:
-            if not offers.suits(kind, node.capacity, node.gpu_type):
-                error = offers.granted_too_little(kind, node)
-                self._set_back(kind_state, Fault(error, of_kind=True, lasting=True), node.name, now)
-            elif kind_state.offer and self._exclusive:
-                expected = offers.expectation(kind, node.capacity)
-                kind_state.offer = replace(kind_state.offer, expected=expected, guessed=False)
+            if held.id in state.early_agents:
+                self._ledger.note_agent(node.key, kind)
+            if not suits(kind, node.capacity, node.gpu_type):
+                fault = Fault(granted_too_little(kind, node), of_kind=True, retryable=False)
+                self.record_fault(kind.name, fault, node.name, now)
+            elif (known := state.kinds[kind.name].offer) and state.config.exclusive:
+                expected = expectation(kind, node.capacity)
+                state.amend_kind(kind.name, offer=replace(known, expected=expected, guessed=False))
 
-    def _end(self, event: events.Ended, now: float) -> None:
-        allocation = self.ledger.allocations[event.allocation]
+    def _job_ended(self, event: events.JobEnded, now: float) -> None:
+        state, allocation = self._state, self._ledger.allocations[event.allocation]
+        nodes = self._ledger.nodes_of(allocation.id)
+        if allocation.id in state.ready:
+            nodes = state.ready[allocation.id][1]
+        self.remove_allocation(allocation.id)
+        for node in nodes:
+            self._lose(node, allocation.job_id, "job", now)
         if allocation.request is None and isinstance(allocation, Pending):
             error = JobRefusedError(f"job_id={allocation.job_id} cannot be used: {event.why}.")
-            for kind_state in self.kind_states.values():
-                self._fail(kind_state, error)
+            for name, kind_state in state.kinds.items():
+                self._track(name, failed(kind_state.failures, error))
         elif event.fault and allocation.request:
-            kind_state = self.kind_states[allocation.request.kind.name]
-            for node in event.nodes:
-                self._set_back(kind_state, event.fault, node, now)
+            kind = allocation.request.kind.name
+            for name in event.nodes:
+                self.record_fault(kind, event.fault, name, now)
             if not event.nodes:
-                self._fail(kind_state, event.fault.error)
+                tracker = paused_or_failed(state.kinds[kind].failures, event.fault.error, now)
+                self._track(kind, tracker, now)
         else:
-            self._journal.warn(f"Lost job {allocation.job_id}: {event.why}.")
-        self.release(event.allocation)
+            self._journal.note(f"Lost job {allocation.job_id}: {event.why}.", logging.WARNING)
 
-    def _bury(self, event: events.WorkerRemoved, now: float) -> None:
-        found = list(filter(None, map(self.ledger.find, event.workers)))
-        self.ledger.unbook(event.workers)
-        if event.with_agent:
-            self._edges.work.forget(event.workers)
-        wanted = [(node, worker) for node, worker in found if worker.state != "stopping"]
-        for name, kind in {(node.name, worker.kind) for node, worker in wanted}:
-            kind_state = self.kind_states[kind]
-            if event.fault:
-                self._set_back(kind_state, event.fault, name, now)
-            elif event.with_agent:
-                # Its job may be ending, which the lease or Slurm will say in a moment.
-                kind_state.failures.rest(name, now + tunables.QUERY_SOONEST)
-        if event.with_agent and wanted:
-            self._edges.clerk.query_soon(0)
-            lost = f"The agent on {wanted[0][0].name} ended, with {count(len(wanted), 'worker')}."
-            self._journal.note(lost)
+    def _lose(
+        self, node: Node, job_id: str | None, cause: Literal["node", "job"], now: float
+    ) -> None:
+        """An agent that has just ended on the node was the first sign of this, and no crash."""
+        losses = self._state.losses
+        earlier = [loss for loss in losses if loss.node == node.key and loss.cause == "agent"]
+        workers = (*node.workers.values(), *(w for loss in earlier for w in loss.workers))
+        losses[:] = [loss for loss in losses if loss not in earlier]
+        losses.append(Loss(node.key, job_id, workers, cause, now))
 
-    def _set_back(self, kind_state: KindState, fault: Fault, node: str, now: float) -> None:
-        failures, kind = kind_state.failures, kind_state.kind.name
-        others = [other.census for other in self.ledger.nodes.values() if other.name != node]
-        good = sum(bool(census[kind, "running"]) for census in others)
-        trying = sum(bool(census[kind, "starting"]) for census in others)
-        avoided, failed = node in failures.avoided(now), failures.failure
-        failures.record(fault, node, now, good, trying, random.random())
-        if failures.failure and not failed:
-            self._announce(kind_state)
-        elif not failed and not avoided and node in failures.avoided(now):
-            self._journal.warn(f"Kind {kind!r} avoids {node} from now on. {fault.error}")
+    def _out_of_memory(self, allocation: int, now: float) -> None:
+        losses = self._state.losses
+        for index, loss in enumerate(losses):
+            if loss.node.allocation == allocation:
+                losses[index] = replace(loss, cause="memory", at=now)
 
-    def _fail(self, kind_state: KindState, error: SlurmPoolError) -> None:
-        if kind_state.failures.failure is None:
-            kind_state.failures.failure = error
-            self._announce(kind_state)
+    def remove_workers(self, names: Sequence[str], fault: Fault | None, now: float) -> list[Worker]:
+        """Returns those that were not meant to end."""
+        found = list(filter(None, map(self._ledger.find, names)))
+        self._ledger.unbook(names)
+        for name in names:
+            self._state.drain_failures.pop(name, None)
+        unasked = [worker for _, worker in found if worker.state != "stopping"]
+        for kind in {worker.kind for worker in unasked}:
+            if fault:
+                self.record_fault(kind, fault, found[0][0].name, now)
+        return unasked
 
-    def _announce(self, kind_state: KindState) -> None:
-        text = f"Kind {kind_state.kind.name!r} has failed. {kind_state.failures.failure}"
-        self._journal.note(text, logging.ERROR)
+    def _agent_ended(self, event: events.AgentEnded, now: float) -> None:
+        state, key = self._state, event.node
+        workers = tuple(worker for _, worker in filter(None, map(self._ledger.find, event.workers)))
+        unasked = self.remove_workers(event.workers, event.fault, now)
+        if event.fault or not workers:
+            return
+        job_id = self._ledger.allocations[key.allocation].job_id
+        state.losses.append(Loss(key, job_id, workers, "agent", now))
+        for kind in {worker.kind for worker in unasked}:
+            # Its job may be ending, which the lease or Slurm will say in a moment.
+            tracker = with_backoff(state.kinds[kind].failures, key.name, now, QUERY_SOONEST)
+            state.amend_kind(kind, failures=tracker)
 
-    def _drop_node(self, key: NodeKey, at_walltime: bool = False) -> None:
-        self._edges.work.forget(list(self.ledger.remove_node(key).workers), at_walltime)
-        self._edges.agents.leave(key)
+    def _track(self, kind: str, tracker: FailureTracker, now: float = 0) -> None:
+        """Store the kind's new failure tracker, and tell the user what has changed."""
+        before = self._state.kinds[kind].failures
+        if tracker is before:
+            return
+        self._state.amend_kind(kind, failures=tracker)
+        if before.error:
+            return
+        if tracker.error:
+            self._journal.note(f"Kind {kind!r} has failed. {tracker.error}", logging.ERROR)
+        elif tracker.pauses > before.pauses:
+            text = f"Kind {kind!r} will try again in {tracker.paused_until - now:.0f} s."
+            self._journal.note(f"{text} {tracker.last}", logging.WARNING)
+        else:
+            for node in tracker.avoided(now) - before.avoided(now):
+                self._journal.warn(f"Kind {kind!r} avoids {node} from now on. {tracker.last}")
 
-    def _job(self, allocation: int) -> str | None:
-        return self.ledger.allocations[allocation].job_id
+
+_OF_AN_ALLOCATION = (
+    events.JobQueued,
+    events.JobRefused,
+    events.JobGranted,
+    events.JobRetimed,
+    events.JobEnded,
+)

@@ -22,10 +22,14 @@ class LoginRefused(ShellError):
 
 
 class Reader(Protocol):
+    """One of a process's output streams."""
+
     async def read(self, n: int = -1) -> bytes: ...
 
 
 class Process(Protocol):
+    """A command that has been started."""
+
     @property
     def stdout(self) -> Reader: ...
 
@@ -45,12 +49,16 @@ class Process(Protocol):
 
 
 class Shell(Protocol):
+    """A host on which commands can be started."""
+
     async def start(self, argv: Sequence[str]) -> Process: ...
 
     async def close(self) -> None: ...
 
 
 class Reply(NamedTuple):
+    """How a command ended, and what it printed."""
+
     status: int
     stdout: str
     stderr: str
@@ -59,7 +67,11 @@ class Reply(NamedTuple):
 async def run(
     shell: Shell, argv: Sequence[str], stdin: str = "", timeout: float | None = COMMAND_TIMEOUT
 ) -> Reply:
-    process = await shell.start(argv)
+    return await finish(await shell.start(argv), stdin, timeout)
+
+
+async def finish(process: Process, stdin: str, timeout: float | None = COMMAND_TIMEOUT) -> Reply:
+    """Give a process all its input, and wait for its end."""
     try:
         async with asyncio.timeout(timeout):
             process.write(stdin.encode(errors="surrogateescape"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import shlex
 import socket
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ class _QuietReader:
 
 
 class SshProcess:
+    """A command in an ssh session."""
+
     def __init__(self, process: asyncssh.SSHClientProcess[bytes]) -> None:
         self._process = process
         self.stdout, self.stderr = _QuietReader(process.stdout), _QuietReader(process.stderr)
@@ -60,7 +63,14 @@ class SshProcess:
             self._process.close()
 
 
+def keepalive_for(seconds: float) -> dict[str, Any]:
+    """The option that keeps a connection through that many seconds of silence."""
+    return {"keepalive_count_max": math.ceil(seconds / SSH_CONNECT_TIMEOUT)}
+
+
 class SshShell:
+    """A host that is reached over ssh, perhaps through another."""
+
     def __init__(self, names: Sequence[str], via: "SshShell | None" = None, **options: Any) -> None:
         """`names` are tried in turn until one resolves."""
         self._names, self._via, self._options = list(dict.fromkeys(names)), via, options
@@ -125,7 +135,6 @@ class SshShell:
                     name,
                     connect_timeout=SSH_CONNECT_TIMEOUT,
                     keepalive_interval=SSH_CONNECT_TIMEOUT,
-                    keepalive_count_max=4,
                     tunnel=(await via._open())[0] if via else None,
                     **login.options,
                 )
@@ -152,6 +161,7 @@ class SshShell:
         if self._jump is None:
             for jump in jumps:
                 host, options = ssh_config.address(jump if "://" in jump else f"ssh://{jump}")
-                hop = SshShell([host], **options)
+                shared = {k: v for k, v in self._options.items() if k.startswith("keepalive")}
+                hop = SshShell([host], **options, **shared)
                 hop._jump, hop._depth, self._jump = self._jump, self._depth + 1, hop
         return self._jump

@@ -1,5 +1,8 @@
-"""Run Slurm's commands, wherever they are, unswayed by the caller's own job and habits."""
+"""Run Slurm's commands, wherever they are, whatever the caller's own job and defaults are."""
 
+import itertools
+
+from ..debug import command_line, debug
 from ..settings.cluster import Settings
 from ..shell.base import Process, Reply, Shell, ShellError, run
 from .site import Unavailable
@@ -20,8 +23,11 @@ exec "$@"
 
 
 class SlurmClient:
+    """Runs Slurm's commands in a clean environment, and logs each with its reply."""
+
     def __init__(self, shell: Shell, settings: Settings) -> None:
         self.shell, self._settings = shell, settings
+        self._numbers = itertools.count(1)
         # Over ssh, only a login shell is sure to have Slurm on its PATH.
         self._wrapper = ["bash", "-c" if settings.on_this_host else "-lc", _CLEAN, "bash"]
 
@@ -35,10 +41,18 @@ class SlurmClient:
 
     async def start(self, argv: list[str]) -> Process:
         """For salloc and srun. With a JWT set they cannot launch steps, which need MUNGE."""
+        debug("Starting: %s", command_line(argv))
         return await self.shell.start([*self._wrapper, "env", "-u", "SLURM_JWT", *argv])
 
     async def run(self, argv: list[str], stdin: str = "") -> Reply:
-        return await run(self.shell, [*self._wrapper, *argv], stdin)
+        debug("Call %d: %s", number := next(self._numbers), command_line(argv))
+        try:
+            reply = await run(self.shell, [*self._wrapper, *argv], stdin)
+        except ShellError as error:
+            debug("Call %d failed: %s", number, error)
+            raise
+        debug("Call %d exited with %d:\n%s%s", number, *reply)
+        return reply
 
     async def ask(self, command: str, *arguments: str) -> str:
         """The command's output, or `Unavailable`."""

@@ -5,42 +5,57 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import NamedTuple
 
-from ..errors import JobRefusedError, SettingsError
-from ..model.jobs import Grant, JobStatus, Progress
+from ..errors import SettingsError
+from ..model.jobs import Grant, JobStatus, Progress, TimeLimits
 from ..model.kinds import Kind
 from ..model.ledger import Request
 from ..model.offers import NodeClass
 from ..model.tunables import CLOSE_TIMEOUT
 from ..node.lease import NO_ROUTE, UNREACHED
 from ..planning.offers import for_kind
-from ..server.leases import LeaseServer
 from ..settings import directives
 from ..settings.cluster import Settings
 from ..shell.base import ShellError
+from ..shell.leases import Leases
+from ..tasks import in_thread
 from . import options, parsers
 from .client import SlurmClient
 from .refusals import failed_submission
 from .salloc import Salloc, lease_step, most_sallocs
-from .site import Site, Unavailable, Unconfirmed, check_existing_job
+from .site import NotSubmitted, Site, Unavailable, Unconfirmed, check_existing_job
+
+
+class Way(NamedTuple):
+    """One way to submit a job."""
+
+    command: str
+    ask_memory: bool
 
 
 class CommandSite(Site):
-    def __init__(self, slurm: SlurmClient, settings: Settings, leases: LeaseServer) -> None:
+    """Submits with salloc or sbatch, and remembers for each partition which way worked."""
+
+    def __init__(self, slurm: SlurmClient, settings: Settings, leases: Leases) -> None:
         self._slurm, self._settings, self._leases = slurm, settings, leases
         self._user = str(os.getuid())
         self._on_change: Callable[[], None] = lambda: None
         self._sallocs: dict[str, Salloc] = {}
+        self._submitting: set[Salloc] = set()  # those that have no job id yet
+        self._watchdog = asyncio.Lock()
         self._watched = self._submitted = False
-        # Ways to submit, as (command, whether to ask for memory). The last to work is first.
         batch_only = settings.slurm_cluster or not settings.on_this_host
         commands = ["sbatch"] if batch_only else ["salloc", "sbatch"]
-        self._ways = [
-            (command, ask_memory)
+        ways = [
+            Way(command, ask_memory)
             for ask_memory in (True, False)
             for command in (commands if settings.submit == "auto" else [settings.submit])
         ]
+        # The last to work is first.
+        self._ways: defaultdict[Hashable, list[Way]] = defaultdict(ways.copy)
 
     async def open(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
@@ -69,38 +84,41 @@ class CommandSite(Site):
         return for_kind(kind, await asyncio.to_thread(list, parsers.sinfo(text, partitions)))
 
     async def submit(self, request: Request, lease: str) -> str:
-        refusals: list[JobRefusedError] = []
+        refusals: list[NotSubmitted] = []
+        ways = self._ways[request.kind.partition]
         crowded = sum(salloc.running for salloc in self._sallocs.values()) >= most_sallocs()
-        for way in sorted(self._ways, key=lambda way: crowded and way[0] == "salloc"):
+        for way in sorted(ways, key=lambda way: crowded and way.command == "salloc"):
             command, ask_memory = way
             if refusals and not ask_memory and not options.objects_to_memory(refusals[-1]):
                 continue
             try:
-                await self._keep_watch()
+                await self._start_watchdog()
                 submit = self._salloc if command == "salloc" else self._sbatch
                 job_id = await submit(request, lease, ask_memory)
-            except JobRefusedError as error:
+            except NotSubmitted as error:
                 refusals.append(error)
             except ShellError as error:
                 raise Unavailable(f"{command}: {error}") from error
             else:
-                self._ways.sort(key=lambda other: other != way)
+                ways.sort(key=lambda other: other != way)
                 return job_id
         raise refusals[-1]
 
-    async def query(self) -> Mapping[str, JobStatus]:
-        name, own = self._settings.pool_name, self._settings.job_id
+    async def query(self, job_ids: Collection[str]) -> Mapping[str, JobStatus]:
+        # All the user's jobs, since one can be renamed. With --name, Slurm would send as many.
         text = await self._slurm.ask(
             "squeue",
             *("--noheader", "--all", "--local", "--states=all", f"--user={self._user}"),
-            *([] if own else [f"--name={name}"]),
             f"--format={parsers.SQUEUE_FORMAT}",
         )
-        return {
-            job_id: status
-            for job_id, job_name, status in await asyncio.to_thread(list, parsers.squeue(text))
-            if job_name == name or job_id == str(own)
-        }
+        ids, name = set(job_ids), self._settings.pool_name
+        rows = parsers.squeue(text, lambda job_id, its_name: job_id in ids or its_name == name)
+        return await in_thread(lambda: {job_id: status for job_id, _, status in rows})
+
+    async def time_limits(self, job_id: str) -> TimeLimits:
+        job = parsers.record(await self._slurm.ask("scontrol", "show", "job", job_id), job_id)
+        partitions = await self._slurm.ask("scontrol", "--all", "--oneliner", "show", "partition")
+        return parsers.time_limits(job, partitions)
 
     def progress(self, job_id: str) -> Progress:
         return self._sallocs[job_id].progress if job_id in self._sallocs else "unknown"
@@ -121,36 +139,42 @@ class CommandSite(Site):
     def failed_before_start(self, job_id: str) -> str:
         if (salloc := self._sallocs.get(job_id)) is None:
             return ""
-        if NO_ROUTE not in salloc.words:
+        if NO_ROUTE not in salloc.output:
             # Slurm must call salloc and srun back, which firewalls stop. A batch job needs neither.
-            self._ways.sort(key=lambda way: way[0] == "salloc")
-        return salloc.words
+            for ways in self._ways.values():
+                ways.sort(key=lambda way: way.command == "salloc")
+        return salloc.output
 
     async def cancel(self, job_ids: Collection[str]) -> None:
         await self._slurm.ask("scancel", *job_ids)
 
     def script(self, request: Request, lease: str) -> str:
-        command, ask_memory = self._ways[0]
+        command, ask_memory = self._ways[request.kind.partition][0]
         if command == "salloc":
             return " \\\n    ".join(map(shlex.quote, self._salloc_argv(request, lease, ask_memory)))
         sbatch = " \\\n    ".join(map(shlex.quote, self._sbatch_argv(request, ask_memory)))
         return f"{sbatch} <<'END_OF_JOB'\n{options.batch_script(lease)}END_OF_JOB"
 
-    async def close(self) -> None:
-        if submitting := self._sallocs.get(""):
-            await submitting.answered(CLOSE_TIMEOUT / 4)  # or its job would come after scancel
+    async def cancel_all(self, job_ids: Collection[str]) -> None:
+        # Otherwise their jobs would come after scancel.
+        await asyncio.gather(*(salloc.answered(CLOSE_TIMEOUT / 4) for salloc in self._submitting))
         if self._submitted:
-            # If this fails, salloc and its srun are left alone: they carry the lease.
-            await self._slurm.ask("scancel", *self._all_ours())
-        await asyncio.gather(*(salloc.kill() for salloc in self._sallocs.values()))
+            by_id = [self.cancel(job_ids)] if job_ids else []  # one may have been renamed
+            await asyncio.gather(self._slurm.ask("scancel", *self._all_ours()), *by_id)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(one.kill() for one in (*self._submitting, *self._sallocs.values())))
 
     def _all_ours(self) -> list[str]:
         return [f"--user={self._user}", f"--name={self._settings.pool_name}"]
 
-    async def _keep_watch(self) -> None:
+    async def _start_watchdog(self) -> None:
+        async with self._watchdog:
+            if not self._watched:
+                await self._run_watchdog()
+
+    async def _run_watchdog(self) -> None:
         """Leave a process beside Slurm's commands that cancels queued jobs once the driver ends."""
-        if self._watched:
-            return
 
         def replace(node: str, silent: bool) -> None:
             self._watched = False
@@ -180,10 +204,12 @@ class CommandSite(Site):
 
     async def _salloc(self, request: Request, lease: str, ask_memory: bool) -> str:
         process = await self._slurm.start(self._salloc_argv(request, lease, ask_memory))
-        self._sallocs = {job: s for job, s in self._sallocs.items() if job and not s.forgettable}
-        salloc = self._sallocs[""] = Salloc(process, self._on_change)  # where `close` finds it
+        self._sallocs = {job: one for job, one in self._sallocs.items() if not one.forgettable}
+        self._submitting = {one for one in self._submitting if one.running}
+        self._submitting.add(salloc := Salloc(process, self._on_change))  # where `close` finds it
         job_id = await salloc.job_id()
-        self._sallocs[job_id] = self._sallocs.pop("")
+        self._submitting.discard(salloc)
+        self._sallocs[job_id] = salloc
         return job_id
 
     async def _sbatch(self, request: Request, lease: str, ask_memory: bool) -> str:

@@ -10,7 +10,6 @@ from pathlib import Path
 from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
 
-from ..errors import JobRefusedError
 from ..model.jobs import Grant, JobStatus
 from ..model.kinds import Kind
 from ..model.ledger import Node, Request
@@ -18,12 +17,14 @@ from ..model.offers import NodeClass
 from ..model.sizes import Size
 from ..shell.base import Process, ShellError
 from ..shell.local import LocalShell
-from .site import Site, Unavailable
+from .site import NotSubmitted, Site, Unavailable
 
 NODE = "localhost"
 
 
 class LocalSite(Site):
+    """Grants this machine at once, for as long as it is wanted."""
+
     def __init__(self) -> None:
         self._capacity = Size(CPU_COUNT, MEMORY_LIMIT, _count_gpus())
         self._jobs: dict[str, Process] = {}
@@ -37,7 +38,7 @@ class LocalSite(Site):
 
     async def submit(self, request: Request, lease: str) -> str:
         if NODE in request.exclude:
-            raise JobRefusedError("This machine is the only node.")
+            raise NotSubmitted("This machine is the only node.", "terminal")
         try:
             process = await LocalShell().start(["bash", "-c", self.script(request, lease)])
         except ShellError as error:
@@ -45,7 +46,7 @@ class LocalSite(Site):
         self._jobs[job_id := str(next(self._ids))] = process
         return job_id
 
-    async def query(self) -> Mapping[str, JobStatus]:
+    async def query(self, job_ids: Collection[str]) -> Mapping[str, JobStatus]:
         return dict.fromkeys(self._jobs, JobStatus("RUNNING", math.inf, frozenset([NODE])))
 
     async def describe(self, job_id: str) -> Grant:
@@ -56,13 +57,17 @@ class LocalSite(Site):
         return ""
 
     async def cancel(self, job_ids: Collection[str]) -> None:
-        await asyncio.gather(*(self._jobs.pop(job_id).end() for job_id in job_ids))
+        ended = [self._jobs.pop(job_id) for job_id in job_ids if job_id in self._jobs]
+        await asyncio.gather(*(process.end() for process in ended))
 
     def script(self, request: Request, lease: str) -> str:
         return f"export SLURMD_NODENAME={NODE}\n{lease}"
 
-    async def close(self) -> None:
+    async def cancel_all(self, job_ids: Collection[str]) -> None:
         await self.cancel(list(self._jobs))
+
+    async def close(self) -> None:
+        await self.cancel_all(())
 
 
 def _count_gpus() -> int:

@@ -5,11 +5,11 @@ import re
 
 from ClusterShell.NodeSet import NodeSet
 
-from ..errors import JobRefusedError
 from ..model.ledger import Request
 from ..model.tunables import OWN_MEMORY
 from ..settings import directives
 from ..settings.cluster import Settings
+from .site import NotSubmitted
 
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 
@@ -55,7 +55,7 @@ def batch_script(lease: str) -> str:
     return f"#!/bin/bash\n{lease}\n"
 
 
-def objects_to_memory(error: JobRefusedError) -> bool:
+def objects_to_memory(error: NotSubmitted) -> bool:
     """Some sites hand out memory by the core, and refuse any --mem."""
     return re.search(r"--mem\b|memory", str(error), re.IGNORECASE) is not None
 

@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 from ClusterShell.RangeSet import RangeSet
 
-from ..model.jobs import Grant, JobStatus
+from ..model.jobs import Grant, JobStatus, TimeLimits
 from ..model.ledger import Node
 from ..model.offers import NodeClass
 from ..model.sizes import Size
@@ -59,10 +59,12 @@ def gpus(gres: str) -> tuple[int, str | None, tuple[int, ...]]:
     return number, types.pop() if len(types) == 1 else None, tuple(sorted(indices))
 
 
-def squeue(text: str) -> Iterator[tuple[str, str, JobStatus]]:
-    """Each job's id, name and status."""
+def squeue(
+    text: str, wanted: Callable[[str, str], bool] = lambda job_id, name: True
+) -> Iterator[tuple[str, str, JobStatus]]:
+    """The id, name and status of each job that is `wanted`."""
     for job_id, state, left, nodes, start, reason, name in _rows(text, SQUEUE_FORMAT):
-        if job_id.isdigit():
+        if job_id.isdigit() and wanted(job_id, name):
             start = start if start[:1].isdigit() else ""
             reason = "" if reason == "None" else reason
             yield job_id, name, JobStatus(state, duration(left), hosts(nodes), reason, start)
@@ -90,6 +92,16 @@ def record(text: str, job_id: str) -> str:
     """That job's part of `scontrol show job`, which for an array's id shows all of its tasks."""
     records = re.split(r"^(?=JobId=)", text, flags=re.M)
     return next((one for one in records if _field(one, "JobId") == job_id), "")
+
+
+def time_limits(job: str, partitions: str) -> TimeLimits:
+    """From `scontrol show job`, and `scontrol -o show partition`."""
+    lines = partitions.splitlines()
+    known = {_field(line, "PartitionName"): duration(_field(line, "MaxTime")) for line in lines}
+    return TimeLimits(
+        duration(_field(job, "TimeMin")) or duration(_field(job, "TimeLimit")) or 0,
+        {name: known.get(name) or math.inf for name in _field(job, "Partition").split(",") if name},
+    )
 
 
 def granted_nodes(job: str) -> str:

@@ -1,31 +1,44 @@
-"""What Slurm means when it does not take a job."""
+"""What Slurm means when it does not take a job. The texts are those of its `slurm_errno.c`."""
 
 import re
 
-from ..errors import JobRefusedError
-from .site import Unavailable, Unconfirmed
+from ..model.jobs import Prognosis
+from .site import NotSubmitted, Unavailable, Unconfirmed
 
-_NO_ANSWER = re.compile(r"Socket timed out|Zero Bytes were|Connection reset", re.IGNORECASE)
-_BUSY = re.compile(
-    r"Unable to contact slurm controller|standby mode|Rate limit|temporarily|try again"
-    r"|Max(Submit)?Jobs?\w*Limit|Grp(Submit)?JobsLimit|Connection refused|problem talking to",
-    re.IGNORECASE,
+_NO_ANSWER = re.compile(
+    r"Socket timed out|Zero Bytes were|Connection reset|Message receive failure", re.IGNORECASE
 )
-_ADVICE = {
-    "PartitionTimeLimit|time limit|WallDuration": "Shorten `walltime`, or choose another `queue`.",
-    "account": "Check `account` and `queue`.",
-    "invalid partition": "Check `queue`; `sinfo --summarize` lists the partitions.",
-    "exclusive|whole node|MaxCpuPer": "With exclusive=False the pool asks for part of a node.",
+# The first that matches decides.
+_PROGNOSES: dict[Prognosis, str] = {
+    "transient": (
+        r"Unable to contact slurm controller|standby mode|Rate limit|Connection refused"
+        r"|Communication connection failure|Message send failure|problem talking to"
+        r"|Munge|authentication (error|credential)|Cannot allocate memory"
+        r"|Resource temporarily unavailable|Slurm temporarily unable|Unable to create job record"
+        r"|(Max|Grp)(Submit)?Jobs?\w*(Limit|PerAccount)|submissions disabled"
+        r"|Required (partition|node) not available|Requested nodes are busy"
+    ),
+    "terminal": (
+        r"Invalid (partition|account|qos|feature|generic resource|license|wckey|node name)"
+        r"|Invalid (\S+ |time limit )specification|No partition specified|group not permitted"
+        r"|time limit is invalid|reservation is invalid|Access denied to requested reservation"
+        r"|(Memory specification|CPU count per node) can not be satisfied"
+        r"|More processors requested than permitted|Node count specification invalid"
+        r"|(QOS|Assoc)Max\w+Per(Job|Node)|QOSMin\w+|Job dependency problem"
+        r"|(unrecognized|invalid) option"
+    ),
+    "try again": r"try again|temporarily",
 }
 
 
-def refusal(words: str) -> JobRefusedError:
-    advice = [text for cue, text in _ADVICE.items() if re.search(cue, words, re.IGNORECASE)]
-    return JobRefusedError("\n".join([f"Slurm refused the job: {words.strip()}", *advice[:1]]))
-
-
-def failed_submission(words: str) -> Exception:
+def failed_submission(words: str) -> Unavailable | NotSubmitted:
     """The error for what Slurm said instead of a job id."""
+    words = words.strip()
     if _NO_ANSWER.search(words):
-        return Unconfirmed(words.strip())
-    return Unavailable(words.strip()) if _BUSY.search(words) else refusal(words)
+        return Unconfirmed(words)
+    for prognosis, pattern in _PROGNOSES.items():
+        if re.search(pattern, words, re.IGNORECASE):
+            return (
+                Unavailable(words) if prognosis == "transient" else NotSubmitted(words, prognosis)
+            )
+    return NotSubmitted(words or "It gave no reason.", "unknown")

@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
-from ..errors import JobRefusedError
-from ..model.jobs import Grant, JobStatus, phase_of
+from ..model.jobs import Grant, JobStatus, TimeLimits
 from ..model.kinds import Kind
 from ..model.ledger import Request
 from ..model.offers import NodeClass
@@ -19,7 +18,7 @@ from ..settings.cluster import Settings
 from . import options, rest_parsers
 from .refusals import failed_submission
 from .rest_client import BadToken, Rejected, RestClient
-from .site import Site, Unavailable, Unconfirmed, check_existing_job
+from .site import NotSubmitted, Site, Unavailable, Unconfirmed, check_existing_job
 
 # The API lists everybody's jobs or nodes, or one. Up to this many are asked for one by one.
 _FEW = 16
@@ -33,12 +32,13 @@ _UNKNOWN_JOB = "Invalid job id"
 
 
 class RestSite(Site):
+    """Submits, follows and cancels batch jobs with HTTP requests."""
+
     def __init__(self, client: RestClient, settings: Settings) -> None:
         self._client, self._settings = client, settings
-        self._live: set[str] = set()  # the pool's jobs that have not been seen to end
-        # After a submission that got no answer, there may be others, even ones yet to appear.
-        self._unsure_until: float | None = None
-        self._ask_memory = True
+        # For each submission that has had no answer, until when its job may yet appear.
+        self._unanswered: dict[object, float] = {}
+        self._without_memory: set[Hashable] = set()  # partitions that refuse --mem
 
     async def open(self, on_change: Callable[[], None]) -> None:
         await self._client.open()
@@ -49,31 +49,33 @@ class RestSite(Site):
         return for_kind(kind, await asyncio.to_thread(rest_parsers.node_classes, partitions, nodes))
 
     async def submit(self, request: Request, lease: str) -> str:
+        ask_memory = request.kind.partition not in self._without_memory
         try:
-            return await self._submit(request, lease, self._ask_memory)
-        except JobRefusedError as error:
+            return await self._submit(request, lease, ask_memory)
+        except NotSubmitted as error:
             perhaps_memory = options.objects_to_memory(error) or _NO_REASON in str(error)
-            if not (self._ask_memory and perhaps_memory):
+            if not (ask_memory and perhaps_memory):
                 raise
         job_id = await self._submit(request, lease, ask_memory=False)
-        self._ask_memory = False
+        self._without_memory.add(request.kind.partition)
         return job_id
 
-    async def query(self) -> Mapping[str, JobStatus]:
-        own = {str(self._settings.job_id)} if self._settings.job_id else set()
-        if self._unsure_until or len(self._live) > _FEW:
+    async def query(self, job_ids: Collection[str]) -> Mapping[str, JobStatus]:
+        if self._unanswered or len(job_ids) > _FEW:
             asked_at, jobs = time.monotonic(), await self._list("jobs")
-            if asked_at > (self._unsure_until or 0):
-                self._unsure_until = None
+            self._unanswered = {key: end for key, end in self._unanswered.items() if end > asked_at}
         else:
-            jobs = [job for job_id in self._live | own for job in await self._job(job_id)]
-        statuses = {
+            jobs = [job for job_id in job_ids for job in await self._job(job_id)]
+        ids = set(job_ids)
+        return {
             job_id: rest_parsers.status(job, time.time())
             for job in jobs
-            if (job_id := str(job["job_id"])) in self._live or self._is_ours(job)
+            if self._is_ours(job, (job_id := str(job["job_id"])) in ids)
         }
-        self._live = {i for i, s in statuses.items() if phase_of(s.state) != "ended"} - own
-        return statuses
+
+    async def time_limits(self, job_id: str) -> TimeLimits:
+        jobs, partitions = await self._job(job_id), await self._list("partitions")
+        return rest_parsers.time_limits(jobs[0], partitions) if jobs else TimeLimits()
 
     async def describe(self, job_id: str) -> Grant:
         jobs = [job for job in await self._job(job_id) if str(job["job_id"]) == job_id]
@@ -95,46 +97,45 @@ class RestSite(Site):
                 await self._client.call("DELETE", f"job/{job_id}")
             except Rejected:
                 statuses = [rest_parsers.status(job, 0) for job in await self._job(job_id)]
-                if any(phase_of(status.state) != "ended" for status in statuses):
+                if any(status.phase != "ended" for status in statuses):
                     raise
-            self._live.discard(job_id)
 
     def script(self, request: Request, lease: str) -> str:
-        job = json.dumps(self._description(request, self._ask_memory), indent=4, ensure_ascii=False)
+        ask_memory = request.kind.partition not in self._without_memory
+        job = json.dumps(self._description(request, ask_memory), indent=4, ensure_ascii=False)
         lines = [f"POST {self._client.url('job/submit')}, with the job", *job.splitlines()]
         heading = "".join(f"# {line}\n" for line in [*lines, "and the script"])
         return heading + options.batch_script(lease)
 
+    async def cancel_all(self, job_ids: Collection[str]) -> None:
+        await self.cancel(job_ids)
+        if self._unanswered:
+            found = await self.query(())
+            await self.cancel(
+                [job_id for job_id, status in found.items() if status.phase != "ended"]
+            )
+
     async def close(self) -> None:
-        try:
-            await self.cancel(list(self._live))
-            if self._unsure_until:
-                await self.query()
-                await self.cancel(list(self._live))
-        finally:
-            self._client.close()
+        self._client.close()
 
     async def _submit(self, request: Request, lease: str, ask_memory: bool) -> str:
         body = {
             "script": options.batch_script(lease),
             "job": self._description(request, ask_memory),
         }
-        # Stays set if the call is cancelled or gets no answer.
-        before, self._unsure_until = self._unsure_until, time.monotonic() + 3 * COMMAND_TIMEOUT
+        # It stays if the call is cancelled or gets no answer.
+        self._unanswered[key := object()] = time.monotonic() + 3 * COMMAND_TIMEOUT
         try:
-            reply = await self._client.call("POST", "job/submit", body)
+            job_id = str((await self._client.call("POST", "job/submit", body))["job_id"])
         except BadToken as error:
-            self._unsure_until = before
-            raise JobRefusedError(str(error)) from None
+            self._unanswered.pop(key, None)
+            raise NotSubmitted(str(error), "unknown") from None
         except Rejected as error:
-            failure = failed_submission(str(error))
-            if isinstance(failure, JobRefusedError) and _NO_REASON in str(error):
-                failure = JobRefusedError(f"{failure}\n{_FILTERED}")
+            failure = failed_submission(f"{error}\n{_FILTERED * (_NO_REASON in str(error))}")
             if not isinstance(failure, Unconfirmed):
-                self._unsure_until = before
+                self._unanswered.pop(key, None)
             raise failure from None
-        self._unsure_until = before
-        self._live.add(job_id := str(reply["job_id"]))
+        self._unanswered.pop(key, None)
         return job_id
 
     def _description(self, request: Request, ask_memory: bool) -> dict[str, Any]:
@@ -147,12 +148,13 @@ class RestSite(Site):
         environment = {"PATH": _PATH} if version < rest_options.TYPED else [f"PATH={_PATH}"]
         return {**rest_options.job_fields(chosen, version), "environment": environment}
 
-    def _is_ours(self, job: Mapping[str, Any]) -> bool:
+    def _is_ours(self, job: Mapping[str, Any], known: bool) -> bool:
         """The list has other users' jobs too, and anyone can copy a name."""
         user = self._client.user
         mine = not user or job.get("user_name") in (user, "", None)
-        is_lent = job["job_id"] == self._settings.job_id
-        return mine and (is_lent or job.get("name") == self._settings.pool_name)
+        if known and job["job_id"] != self._settings.job_id:
+            return True
+        return mine and (known or job.get("name") == self._settings.pool_name)
 
     async def _job(self, job_id: str) -> list[Any]:
         try:

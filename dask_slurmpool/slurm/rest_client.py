@@ -16,8 +16,10 @@ from urllib.parse import unquote, urlsplit
 from tornado.httpclient import HTTPClientError
 from tornado.simple_httpclient import SimpleAsyncHTTPClient
 
+from ..debug import debug
 from ..errors import SettingsError
 from ..model.tunables import COMMAND_TIMEOUT
+from ..tasks import in_thread
 from .site import Unavailable, Unconfirmed
 
 logger = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ VERSIONS = (45, 44, 43, 42, 41, 40, 38, 37, 36, *range(46, 54))
 _RENEW_SECONDS = 60
 _LARGEST_REPLY = 2**31
 _NOT_AUTHENTIC = re.compile(r"authentication|credential|\btoken\b", re.IGNORECASE)
-_CURE = (
+_ADVICE = (
     "Set SLURM_JWT to a token from `scontrol token`, or give `token` a function that gets a "
     "new one."
 )
@@ -43,6 +45,8 @@ class Rejected(Unavailable):
 
 
 class Token(NamedTuple):
+    """A JWT, and what it says of itself."""
+
     secret: str
     user: str
     expiry: float
@@ -56,7 +60,7 @@ def read_token(given: object) -> Token:
     text = given.decode(errors="replace") if isinstance(given, bytes) else str(given or "")
     secret = text.strip().removeprefix("SLURM_JWT=")
     if not re.fullmatch(r"[!-~]+", secret):
-        raise BadToken(f"There is no token for slurmrestd, or it is not one word. {_CURE}")
+        raise BadToken(f"There is no token for slurmrestd, or it is not one word. {_ADVICE}")
     with contextlib.suppress(ValueError, IndexError, AttributeError, TypeError):
         claims = json.loads(base64.urlsafe_b64decode(secret.split(".")[1] + "=="))
         user = claims.get("sun") or claims.get("username") or ""
@@ -73,7 +77,7 @@ def decode(body: bytes) -> dict[str, Any]:
     return {"errors": [{"error": body[:500].decode(errors="replace")}]}
 
 
-def complaints(reply: dict[str, Any]) -> str:
+def error_text(reply: dict[str, Any]) -> str:
     """What a reply says went wrong, with the words of the site's filter."""
     said = [
         str(error[key]).strip()
@@ -87,6 +91,8 @@ def complaints(reply: dict[str, Any]) -> str:
 
 
 class RestClient:
+    """Makes requests in the newest version of the API that both sides know."""
+
     def __init__(self, url: str, token: Callable[[], str] | None) -> None:
         parts = urlsplit(url)
         self._user = unquote(parts.username or "")
@@ -143,13 +149,15 @@ class RestClient:
 
     async def _call(self, method: str, path: str, body: Any) -> dict[str, Any]:
         token = await self._valid_token()
+        debug("Request: %s %s %s", method, path, body["job"] if body else "")
         status, content = await self._fetch(method, path, body, token)
-        reply = await asyncio.to_thread(decode, content)
-        words = complaints(reply).replace(token.secret, "...")
+        reply = await in_thread(decode, content)
+        words = error_text(reply).replace(token.secret, "...")
+        debug("Reply to %s %s: %d %s %s", method, path, status, words, _summary(reply))
         if status < 300 and not words:
             return reply
         if status in (401, 511) or _NOT_AUTHENTIC.search(words):
-            raise BadToken(f"slurmrestd does not accept the token ({words or status}). {_CURE}")
+            raise BadToken(f"slurmrestd does not accept the token ({words or status}). {_ADVICE}")
         if status in (502, 503, 504):  # a proxy's, or the controller is away
             raise Unconfirmed(f"slurmrestd: HTTP {status}: {words}")
         raise Rejected(words or f"HTTP {status}")
@@ -163,7 +171,7 @@ class RestClient:
                 raise BadToken(f"The `token` function raised {type(error).__name__}.") from None
             self._token = read_token(given)
         if self._token.expiry < time.time():
-            raise BadToken(f"The token expired on {time.ctime(self._token.expiry)}. {_CURE}")
+            raise BadToken(f"The token expired on {time.ctime(self._token.expiry)}. {_ADVICE}")
         return self._token
 
     async def _fetch(self, method: str, path: str, body: Any, token: Token) -> tuple[int, bytes]:
@@ -184,5 +192,14 @@ class RestClient:
                 raise_error=False,
             )
         except (OSError, HTTPClientError) as error:
+            debug("No reply to %s %s: %s", method, path, error)
             raise Unconfirmed(f"slurmrestd at {self._root} did not answer: {error}") from None
         return response.code, response.body
+
+
+def _summary(reply: dict[str, Any]) -> dict[str, Any]:
+    """For the log. Whole records hold scripts and other users' jobs."""
+    shown = "job_id", "job_state", "state_reason", "nodes", "time_limit", "end_time"
+    jobs = [{key: job.get(key) for key in shown} for job in (reply.get("jobs") or ())[:20]]
+    counts = {key: len(reply[key]) for key in ("jobs", "nodes", "partitions") if reply.get(key)}
+    return {"job_id": reply.get("job_id"), "records": counts, "first jobs": jobs}

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..model.jobs import Grant, JobStatus, phase_of
+from ..model.jobs import Grant, JobStatus, TimeLimits, phase_of
 from ..model.offers import NodeClass
 from ..model.sizes import Size
 from ..settings.values import hosts
@@ -45,6 +45,17 @@ def grant(job: Json, nodes: Mapping[str, Json], now: float) -> Grant:
         granted.append(parsers.granted_node(name, cpus, memory, gres.get(name) or "", facts))
     walltime = _number(job.get("time_limit")) * 60 or math.inf
     return Grant(tuple(granted), walltime, _time_left(job, now))
+
+
+def time_limits(job: Json, partitions: list[Json]) -> TimeLimits:
+    known = {
+        one["name"]: _number(one.get("max_time_limit") or one.get("maximums", {}).get("time"))
+        for one in partitions
+    }
+    return TimeLimits(
+        60 * (_number(job.get("time_minimum")) or _number(job.get("time_limit"))),
+        {name: 60 * (known.get(name) or math.inf) for name in job["partition"].split(",")},
+    )
 
 
 def node_classes(partitions: list[Json], nodes: list[Json]) -> list[tuple[str, bool, NodeClass]]:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import psutil
 
+from ..debug import debug
 from ..limits import limit_on
 from ..model.jobs import Progress
 from ..model.tunables import COMMAND_TIMEOUT, SALLOC_THREADS, SALLOCS_SHARE, TIDY_END
@@ -45,17 +46,19 @@ def most_sallocs() -> float:
 
 
 class Salloc:
+    """Reads what one salloc prints, to learn its job's id and progress."""
+
     def __init__(self, process: Process, on_change: Callable[[], None]) -> None:
         self.progress: Progress = "unknown"
         self._process, self._on_change = process, on_change
-        self._said: deque[str] = deque(maxlen=30)
+        self._lines: deque[str] = deque(maxlen=30)
         self._job_id: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._exited_at = math.inf
         self._listening = asyncio.create_task(self._listen())
 
     @property
-    def words(self) -> str:
-        return "".join(self._said)
+    def output(self) -> str:
+        return "".join(self._lines)
 
     @property
     def running(self) -> bool:
@@ -63,7 +66,7 @@ class Salloc:
 
     @property
     def forgettable(self) -> bool:
-        """Whether it exited so long ago that nobody will ask for its words."""
+        """Whether it exited so long ago that nobody will ask for its output."""
         return time.monotonic() - self._exited_at > COMMAND_TIMEOUT
 
     async def answered(self, seconds: float) -> None:
@@ -76,11 +79,11 @@ class Salloc:
             return job_id
         answered = self._job_id.done()
         await self._process.end()
-        error = failed_submission(self.words)
+        error = failed_submission(self.output)
         if answered and not isinstance(error, Unavailable):
             raise error
         # Never `Unconfirmed`: a job whose salloc has gone is of no use, and is cancelled.
-        raise Unavailable(self.words.strip() or "salloc did not answer")
+        raise Unavailable(self.output.strip() or "salloc did not answer")
 
     def shield_lease(self) -> None:
         """Kill the child that srun keeps to end its step if srun is killed.
@@ -95,9 +98,9 @@ class Salloc:
                     process.kill()
 
     async def kill(self) -> None:
-        """End salloc and its srun without a word to Slurm, once the job has been cancelled."""
+        """End salloc and its srun without a word to Slurm. The job is cancelled, or ends itself."""
         await asyncio.wait([self._listening], timeout=TIDY_END)
-        for process in self._family():
+        for process in reversed(self._family()):  # srun's child would end the lease's step
             with contextlib.suppress(psutil.Error):
                 process.kill()
         await self._listening
@@ -116,11 +119,12 @@ class Salloc:
         await self._process.end(grace=1)
         if not self._job_id.done():
             self._job_id.set_result(None)
-        self._exited_at = time.monotonic()
+        self._exited_at, self.progress = time.monotonic(), "abandoned"
         self._on_change()
 
     def _hear(self, line: str) -> None:
-        self._said.append(line)
+        debug("salloc said: %s", line.strip())
+        self._lines.append(line)
         if not self._job_id.done() and (match := _JOB_ID.search(line)):
             self._job_id.set_result(match[1])
         for words, progress in _STEPS.items():

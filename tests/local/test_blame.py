@@ -11,7 +11,7 @@ from distributed import Event, KilledWorker
 from support import eventually, running
 
 from dask_slurmpool import NoRoomError
-from dask_slurmpool.model.events import Retimed
+from dask_slurmpool.model.events import JobRetimed
 
 
 def test_a_worker_killed_from_outside_while_idle_marks_nothing(make):
@@ -60,7 +60,7 @@ def test_a_task_that_three_walltimes_cut_off_fails(make):
     for _ in range(3):
         before = eventually(lambda: running(cluster))
         eventually(lambda: any(w.executing for w in cluster.scheduler.workers.values()))
-        cluster._server.inbox.post(Retimed(cluster.ledger.held[0].id, time.monotonic()))
+        cluster._server._inbox.post(JobRetimed(cluster.ledger.held[0].id, time.monotonic()))
         eventually(lambda: running(cluster).isdisjoint(before))  # noqa: B023
     with pytest.raises(NoRoomError, match=r"3 times\. Raise `walltime`"):
         task.result()

@@ -42,7 +42,7 @@ def test_a_task_that_names_a_worker_that_has_left_says_so_and_so_does_a_lost_act
     addresses = list(client.nthreads())
     actors = [client.submit(dict, actor=True, workers=address).result() for address in addresses]
     cluster.scale(1)
-    eventually(lambda: told(cluster, "Lost 1 actor"))
+    eventually(lambda: told(cluster, "held 1 actor"))
     (gone,) = set(addresses) - set(client.nthreads())
     with pytest.raises(NoRoomError, match=f"only on {gone}, which has left"):
         client.submit(abs, 1, workers=gone).result()

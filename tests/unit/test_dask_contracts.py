@@ -32,9 +32,9 @@ from distributed.diskutils import WorkSpace
 from distributed.protocol.serialize import ToPickle
 
 from dask_slurmpool import SlurmCluster
-from dask_slurmpool.dask_internals import blame
+from dask_slurmpool.dask_internals.holds import fail
 from dask_slurmpool.node.keys import hardened
-from dask_slurmpool.server.keys import make
+from dask_slurmpool.server.keys import make_keys
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -108,7 +108,7 @@ async def test_a_waiting_task_can_be_made_to_raise_and_so_can_its_dependents(das
     task = client.submit(abs, 1, resources={"none": 1})
     dependent = client.submit(abs, task)
     await until(lambda: dependent.key in scheduler.tasks)
-    blame.fail(scheduler, [task.key], KeyError("why"))
+    fail(scheduler, [task.key], KeyError("why"))
     with pytest.raises(KeyError, match="why"):
         await dependent
 
@@ -253,13 +253,13 @@ def test_the_private_cluster_methods_that_are_overridden_exist():
 
 
 def test_hardened_keys_pickle_as_dasks_own():
-    security = hardened(make())
+    security = hardened(make_keys())
     copy = pickle.loads(pickle.dumps(security))
     assert (type(copy), copy.tls_worker_key) == (Security, security.tls_worker_key)
 
 
 def test_one_broken_tls_connection_does_not_break_the_others():
-    security = hardened(make())
+    security = hardened(make_keys())
 
     def pair():
         with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:

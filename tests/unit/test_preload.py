@@ -17,7 +17,7 @@ from dask_slurmpool.server import keys
 
 @pytest.mark.parametrize("tls", [True, False])
 def test_the_talk_works_and_leaves_no_thread_or_socket_to_be_forked(tls):
-    security = unpack(keys.pack(keys.make(), "worker") if tls else None)
+    security = unpack(keys.pack(keys.make_keys(), "worker") if tls else None)
 
     def held():
         process = psutil.Process()

@@ -7,7 +7,7 @@ import math
 
 import pytest
 
-from dask_slurmpool.slurm.rest_client import BadToken, RestClient, complaints, decode, read_token
+from dask_slurmpool.slurm.rest_client import BadToken, RestClient, decode, error_text, read_token
 
 CLAIMS = base64.urlsafe_b64encode(b'{"exp": 1000, "sun": "me"}').decode().rstrip("=")
 JWT = f"head.{CLAIMS}.signature"
@@ -43,7 +43,7 @@ async def test_a_token_function_that_fails_is_named_without_its_words():
 
 
 def test_a_reply_that_is_not_json_is_an_errors_text():
-    assert complaints(decode(b"<h1>Bad Gateway</h1>")) == "<h1>Bad Gateway</h1>"
+    assert error_text(decode(b"<h1>Bad Gateway</h1>")) == "<h1>Bad Gateway</h1>"
 
 
 async def test_the_loop_has_turns_while_a_huge_reply_is_parsed():

@@ -1,4 +1,4 @@
-"""Lost allocations, nodes, agents and workers are made good, and the right task is blamed."""
+"""Lost allocations, nodes, agents and workers are replaced, and the right task is blamed."""
 
 import os
 import signal
@@ -54,7 +54,7 @@ def test_a_job_that_is_cancelled_from_outside_is_replaced(strict, node, submit):
     sh("scancel", live_jobs()[0].id)
     replaced(cluster, before, 20)
     finish(total)
-    assert told(cluster, "Dask recomputes them")
+    assert told(cluster, "Dask recomputes results")
     assert not told(cluster, "Using srun")
 
 

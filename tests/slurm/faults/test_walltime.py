@@ -54,7 +54,7 @@ def test_unused_pools_are_not_renewed_and_one_without_a_successor_says_what_was_
         endless.result(timeout=30)
     assert len(jobs_ever(forgotten)) == len(jobs_ever(unrenewed)) == 1
 
-    eventually(lambda: told(stranded, "Lost 1 scattered value"))
+    eventually(lambda: told(stranded, "1 scattered value"))
     assert computed.result() == "AGAIN"
     assert scattered.status == "cancelled"
     assert not any(task.status == "error" for task in busy)

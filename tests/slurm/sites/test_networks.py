@@ -5,7 +5,7 @@ from docker_slurm import COMPUTE_ONLY_INTERFACE, NO_ADDRESS_INTERFACE
 from support import told
 
 from dask_slurmpool import LaunchError, SettingsError
-from dask_slurmpool.server import server
+from dask_slurmpool.server import scheduler
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,8 @@ def test_the_schedulers_own_interface_must_have_an_address(make):
 
 
 def test_workers_find_the_scheduler_when_its_first_address_is_no_route(make, monkeypatch):
-    routes_to = server.routes_to
-    monkeypatch.setattr(server, "routes_to", lambda host: ["127.0.0.9", *routes_to(host)])
+    routes_to = scheduler.routes_to
+    monkeypatch.setattr(scheduler, "routes_to", lambda host: ["127.0.0.9", *routes_to(host)])
     cluster, client = make()
     cluster.scale(1)
     assert client.submit(sum, [1, 2]).result(60) == 3

@@ -7,6 +7,6 @@ from simulation import KINDS, Simulation
 @pytest.fixture
 def simulate():
     made = []
-    yield lambda **arguments: made.append(Simulation(KINDS, **arguments)) or made[-1]
+    yield lambda kinds=KINDS, **arguments: made.append(Simulation(kinds, **arguments)) or made[-1]
     for simulation in made:
         simulation.close()

@@ -1,57 +1,96 @@
-"""The ledger's promises hold, whatever happens."""
+"""Whatever happens, the work is done or an error is raised, and no job is left."""
 
+import copy
+import re
 from dataclasses import replace
 
-from hypothesis import settings
+import pytest
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from simulation import KINDS, Simulation
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from simulation import EDGES, WITH_GPUS, Simulation
 
-from dask_slurmpool import JobRefusedError
-from dask_slurmpool.model.targets import UNLIMITED, Adapt
-from dask_slurmpool.slurm.site import Unavailable
+from dask_slurmpool.model.targets import UNLIMITED, Adapt, Observation
+from dask_slurmpool.planning.diagnostics import Diagnosis, Diagnostics
+from dask_slurmpool.planning.plan import plan
+from dask_slurmpool.planning.recovery import recover
+from dask_slurmpool.planning.targets import worker_targets
+from dask_slurmpool.planning.walltime import Margins
+
+kinds = st.sampled_from(list(WITH_GPUS))
+partitions = st.sets(st.sampled_from(["main", "gpu"]))
+calls = st.sets(st.sampled_from(["submit", "query", "describe", "cancel"]), max_size=2)
+words = st.sampled_from(["AssocMaxSubmitJobLimit", "Who knows", "Invalid qos specification"])
 
 
 class AnythingCanHappen(RuleBasedStateMachine):
-    """Grants, losses, failed calls and changes of mind, in any order."""
+    """Grants, losses, failing calls, unexpected errors and changes of mind, in any order."""
 
-    @initialize(max_nodes=st.sampled_from([None, 4]), walltime=st.sampled_from([100, 10**6]))
-    def begin(self, max_nodes, walltime):
-        self.sim = Simulation(KINDS, nodes=12, max_nodes=max_nodes, walltime=walltime)
+    sim = None
+
+    @initialize(
+        max_nodes=st.sampled_from([None, 4]),
+        walltime=st.sampled_from([150, 10**6]),
+        drain_takes=st.sampled_from([0, 3, 40]),
+        progress=st.sampled_from([None, "ready"]),
+    )
+    def begin(self, max_nodes, walltime, drain_takes, progress):
+        self.sim = Simulation(
+            WITH_GPUS, 12, max_nodes=max_nodes, walltime=walltime, start_timeout=60
+        )
+        self.sim.work.drain_takes, self.sim.slurm.tells_progress = drain_takes, progress
         self.max_nodes, self.walltime = max_nodes, walltime
+        self.sim.target(None, 2)
+        self.sim.run(0.001)
 
-    @rule(kind=st.sampled_from(list(KINDS)), number=st.integers(0, 40))
+    @rule(kind=kinds, number=st.integers(0, 40))
     def scale(self, kind, number):
-        self.sim.wish(kind, number)
+        self.sim.target(kind, number)
 
-    @rule(kinds=st.sampled_from([("small",), ("large",), tuple(KINDS)]), most=st.integers(0, 40))
-    def adapt(self, kinds, most):
-        self.sim.wish(kinds, replace(Adapt(), maximum=UNLIMITED._replace(workers=most)))
+    @rule(kind=st.none() | kinds, most=st.integers(0, 40))
+    def adapt(self, kind, most):
+        self.sim.target(kind, Adapt(maximum=UNLIMITED._replace(workers=most)))
 
-    @rule(kind=st.sampled_from(list(KINDS)), tasks=st.integers(0, 100))
-    def submit(self, kind, tasks):
+    @rule(kind=kinds, tasks=st.integers(0, 100), waiting=st.integers(0, 100))
+    def submit(self, kind, tasks, waiting):
+        self.sim.work.demand[kind] = replace(self.sim.work.demand[kind], waiting=waiting)
         self.sim.work.set_tasks(kind, tasks)
-
-    @rule(kind=st.sampled_from(list(KINDS)), tasks=st.integers(0, 100))
-    def submit_a_later_stage(self, kind, tasks):
-        self.sim.work.demand[kind] = replace(self.sim.work.demand[kind], waiting=tasks)
-
-    @rule(tells=st.booleans())
-    def change_what_salloc_tells(self, tells):
-        self.sim.slurm.tells_progress = tells
 
     @rule(seconds=st.sampled_from([0.0005, 0.01, 0.3, 2, 45]))
     def wait(self, seconds):
         self.sim.run(seconds)
 
-    @rule(down=st.booleans(), closed=st.booleans())
-    def change_slurms_mood(self, down, closed):
-        self.sim.slurm.down, self.sim.slurm.closed = down, closed
+    @rule(failing=calls, hanging=calls, closed=partitions)
+    def disturb_slurm(self, failing, hanging, closed):
+        vars(self.sim.slurm).update(failing=failing, hanging=hanging, closed=closed)
         self.sim.do(self.sim.slurm.schedule)
 
-    @rule(outcome=st.sampled_from(["unconfirmed", Unavailable("busy"), JobRefusedError("no")]))
-    def spoil_a_submission(self, outcome):
-        self.sim.slurm.submissions.append(outcome)
+    @rule(refusing=partitions, words=words)
+    def refuse_submissions(self, refusing, words):
+        self.sim.slurm.refusing = dict.fromkeys(refusing, words)
+
+    @rule()
+    def leave_a_submission_unanswered(self):
+        self.sim.slurm.submissions.append("unconfirmed")
+
+    @rule(edge=st.sampled_from(EDGES), times=st.integers(1, 3))
+    def raise_unexpectedly(self, edge, times):
+        self.sim.spoil(*edge, times)
+
+    @rule(events=st.integers(0, 5), drains=st.integers(0, 5))
+    def miss_events_and_break_drains(self, events, drains):
+        self.sim.work.missed_events, self.sim.work.failing_drains = events, drains
+
+    @rule(number=st.integers(1, 60), kind=kinds)
+    def let_a_worker_get_stuck(self, number, kind):
+        self.sim.agents.stuck.add(f"{kind}-{number}")
 
     @precondition(lambda self: self.sim.slurm.jobs)
     @rule(index=st.integers(0, 99), noticed=st.booleans())
@@ -63,41 +102,81 @@ class AnythingCanHappen(RuleBasedStateMachine):
     @rule(index=st.integers(0, 99))
     def kill_an_agent(self, index):
         nodes = list(self.sim.agents.workers)
-        self.sim.agents.kill(nodes[index % len(nodes)])
+        self.sim.do(self.sim.agents.kill, nodes[index % len(nodes)])
 
     @invariant()
-    def no_node_is_overbooked(self):
-        for node in self.sim.ledger.nodes:
-            assert min(node.free) >= 0
+    def no_node_runs_more_than_it_has(self):
+        for node, workers in self.sim.agents.workers.items():
+            left = self.sim.slurm.sizes["gpu" if node.name.startswith("g") else "main"]
+            for kind in workers.values():
+                left = left.minus(kind.size)
+            assert min(left) >= 0
 
     @invariant()
     def only_successors_exceed_max_nodes(self):
-        if self.max_nodes and self.walltime > 100:
-            assert len(self.sim.ledger.allocations) <= self.max_nodes
+        if self.max_nodes and self.walltime > 150:
+            assert len(self.sim.jobs.allocations()) <= self.max_nodes
+
+    @invariant()
+    def the_planner_changes_nothing_that_it_is_given(self):
+        state = self.sim.reconciler._state
+
+        def contents():
+            tables = vars(state) | vars(state.ledger)
+            return {name: copy.copy(table) for name, table in tables.items() if name != "ledger"}
+
+        before, holdings, now = contents(), state.ledger.holdings(), self.sim.loop.now + 100
+        demand = {name: self.sim.work.demand[name] for name in state.kinds}
+        wanted = worker_targets(state, holdings, demand, now)
+        list(plan(holdings, wanted, now, margins=Margins()))
+        list(recover(state, holdings, lambda name: "absent", now))
+        Diagnostics(state, holdings, wanted, Observation(demand), Diagnosis(), now).run([], 0)
+        assert contents() == before
 
     def teardown(self):
-        """Once the faults stop, the pool comes to hold what is wanted, and then nothing."""
-        if not (sim := getattr(self, "sim", None)):
-            return
-        try:
-            sim.run(1)
-            sim.slurm.submissions.clear()
-            self.change_slurms_mood(down=False, closed=False)
-            sim.work.set_tasks("small", 1)
-            sim.run(2)
-            sim.wish("small", 20)
-            sim.wish("large", 2)
-            sim.run(150)
-            assert sim.running()["small"] >= 20
-            assert sim.running()["large"] >= 2
-            booked = {worker.name for worker in sim.ledger.workers}
-            assert booked == set().union(*sim.agents.workers.values())
-            sim.wish(tuple(KINDS), 0)
-            sim.run(5)
-            assert (sim.slurm.jobs, sim.ledger.allocations, sim.agents.workers) == ({}, (), {})
-        finally:
-            sim.close()
+        if self.sim:
+            try:
+                self.finish()
+            finally:
+                self.sim.close()
+
+    def finish(self):
+        sim = self.sim
+        sim.run(1)
+        sim.slurm.submissions, sim.slurm.refusing = [], {}
+        sim.agents.stuck.clear()
+        self.disturb_slurm(set(), set(), set())
+        sim.work.finishing = True
+        sim.work.failed.clear()
+        for kind, workers in {"small": 20, "large": 1, "gpu": 2}.items():
+            sim.work.set_tasks(kind, 50)
+            sim.target(kind, workers)
+        for _ in range(60):
+            if any(demand.tasks for demand in sim.work.demand.values()):
+                sim.run(10)
+        assert not sim.closed
+        assert not any(demand.tasks for demand in sim.work.demand.values())
+        # Slurm's past refusals are no reason to fail now. A fault that was under way is.
+        for error in sim.work.failed.values():
+            assert re.search("ZeroDivisionError|still starting|cannot be read", str(error))
+        sim.target(None, 0)
+        sim.run(100)
+        assert (sim.slurm.jobs, sim.ledger.allocations, sim.work.workers) == ({}, (), set())
+        assert not any(sim.agents.workers.values())
+        sim.target("small", 20)
+        sim.run(0.6)
+        sim.close_pool()
+        sim.run(10)
+        assert not sim.slurm.jobs
 
 
-TestAnythingCanHappen = AnythingCanHappen.TestCase
-TestAnythingCanHappen.settings = settings(max_examples=60, stateful_step_count=40)
+def test_seeded_runs():
+    quick = settings(max_examples=60, stateful_step_count=40, phases=[Phase.generate])
+    run_state_machine_as_test(AnythingCanHappen, settings=quick)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_runs_with_fresh_seeds():
+    fresh = settings(max_examples=1500, stateful_step_count=60, derandomize=False, print_blob=True)
+    run_state_machine_as_test(AnythingCanHappen, settings=fresh)

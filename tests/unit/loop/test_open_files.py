@@ -20,7 +20,7 @@ def limited(simulate):
 
 def test_a_pool_stops_at_the_limit_and_pays_for_no_node_beyond_it(limited):
     sim = limited()
-    sim.wish("small", 1000)
+    sim.target("small", 1000)
     sim.run(60)
     assert (sim.running()["small"], sim.ledger.kinds["small"].wanted) == (FIT, 1000)
     assert len(sim.calls("submit")) == len(sim.slurm.jobs) == 13
@@ -32,7 +32,7 @@ def test_a_pool_that_stays_below_the_limit_hears_nothing_of_it(
     limited, workers, max_nodes, running
 ):
     sim = limited(max_nodes=max_nodes)
-    sim.wish("small", workers)
+    sim.target("small", workers)
     sim.run(60)
     assert sim.running()["small"] == running
     assert 4 * running < sim.files.claimed <= 1024
@@ -42,10 +42,10 @@ def test_a_pool_that_stays_below_the_limit_hears_nothing_of_it(
 def test_a_later_kind_takes_no_worker_from_another_and_grows_as_that_shrinks(limited):
     sim = limited()
     sim.work.set_tasks("small", 10_000)
-    sim.wish("small", Adapt(maximum=UNLIMITED._replace(workers=1000)))
+    sim.target("small", Adapt(maximum=UNLIMITED._replace(workers=1000)))
     sim.run(60)
     sim.work.set_tasks("large", 80)
-    sim.wish("large", Adapt(maximum=UNLIMITED._replace(workers=10)))
+    sim.target("large", Adapt(maximum=UNLIMITED._replace(workers=10)))
     sim.run(60)
     assert sim.running() == {"small": FIT, "large": 1}
     assert told(sim, "Kind 'large' stops at 1 worker")
@@ -55,19 +55,19 @@ def test_a_later_kind_takes_no_worker_from_another_and_grows_as_that_shrinks(lim
     assert not sim.work.failed
 
 
-def test_kinds_that_ask_together_split_the_files(limited):
-    sim = limited()
-    sim.run(1)
-    sim.wish(("small", "large"), 1000)
-    sim.run(60)
-    assert sim.running() == {"small": 103, "large": 30}
-    assert told(sim, "stops at 103 workers")
-
-
 def test_renewal_does_not_carry_a_pool_past_the_limit(limited):
     sim = limited(walltime=600)
     sim.work.set_tasks("small", 1)
-    sim.wish("small", 1000)
+    sim.target("small", 1000)
     sim.run(1500)
     assert len(sim.calls("submit")) == 3 * 13
     assert sim.running()["small"] == FIT
+
+
+def test_one_cap_covers_all_kinds(limited):
+    sim = limited()
+    sim.target(None, 1000)
+    sim.run(60)
+    assert sim.running() == {"small": 201, "large": 1}
+    assert sim.files.claimed <= 1024
+    assert told(sim, "Kind 'small' stops at 201 workers")

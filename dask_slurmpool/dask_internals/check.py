@@ -1,0 +1,76 @@
+"""Look for each private part of Dask that the package uses, before any job exists.
+
+Nodes must have the client's release of Dask, so their parts can be looked for here too.
+"""
+
+import inspect
+import pkgutil
+
+import distributed
+
+from ..errors import SlurmPoolError
+
+# Attributes of modules and classes. Those that `__init__` sets are found in its code.
+PARTS = {
+    "distributed.scheduler:Scheduler": (
+        "_ongoing_background_tasks aliases allowed_failures check_worker_ttl client_releases_keys "
+        "clients contact_address extensions get_comm_cost handle_worker_status_change handlers "
+        "host_info idle listen_address periodic_callbacks plugins remove_worker "
+        "request_acquire_replicas resources restart_workers rpc running stream_comms tasks "
+        "transition transitions workers"
+    ),
+    "distributed.scheduler:TaskState": (
+        "actor dependencies dependents get_nbytes host_restrictions key loose_restrictions prefix "
+        "priority processing_on resource_restrictions state suspicious waiters waiting_on who_has "
+        "worker_restrictions"
+    ),
+    "distributed.scheduler:WorkerState": (
+        "actors address clean executing has_what long_running memory_limit name nbytes nthreads "
+        "occupancy processing resources status"
+    ),
+    "distributed.scheduler:TaskPrefix": "duration_average max_exec_time suspicious",
+    "distributed.scheduler:ClientState": "wants_what",
+    "distributed.stealing:WorkStealing": "in_flight in_flight_tasks move_task_request",
+    "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin": (
+        "_calculate_worker_for active_shuffles"
+    ),
+    "distributed.shuffle._core:SchedulerShuffleState": "participating_workers",
+    "distributed.shuffle._core": "barrier_key",
+    "distributed.comm:Comm": "_instances",
+    "distributed.deploy.spec:SpecCluster": (
+        "_close _get_logs _start _update_worker_status _wait_for_workers"
+    ),
+    "distributed.security:Security": "_get_tls_context",
+    "distributed.nanny": "WorkerProcess",
+    "distributed.nanny:Nanny": "close_gracefully instantiate",
+    "distributed.worker:Worker": "_instances handle_stimulus trigger_profile",
+    "distributed.worker_state_machine": "UnpauseEvent",
+    "distributed.worker_state_machine:WorkerState": "available_resources running tasks",
+    "distributed.protocol.core": "pickle",
+}
+
+
+def check_private_parts() -> None:
+    missing = [
+        f"{place.replace(':', '.')}.{name}"
+        for place, names in PARTS.items()
+        for name in _missing(place, names.split())
+    ]
+    if missing:
+        raise SlurmPoolError(
+            f"distributed {distributed.__version__} lacks what dask_slurmpool relies on: "
+            f"{', '.join(missing)}. Upgrade dask_slurmpool, or install an earlier Dask."
+        )
+
+
+def _missing(place: str, names: list[str]) -> list[str]:
+    try:
+        owner = pkgutil.resolve_name(place)
+    except (ImportError, AttributeError):
+        return names
+    present = set(dir(owner))
+    for base in getattr(owner, "__mro__", ()):
+        present.update(getattr(base, "__annotations__", ()))
+        if code := getattr(inspect.unwrap(base.__init__), "__code__", None):
+            present.update(code.co_names)
+    return [name for name in names if name not in present]

@@ -1,0 +1,166 @@
+"""Carry out the planner's actions: call the backends, and record in the state that it was done.
+
+Where it can, an action calls first and records afterwards. If the call raises, the state is as it
+was, and the planner decides the same again.
+"""
+
+import logging
+from dataclasses import replace
+
+from ..dask_internals.workload import Workload
+from ..errors import LaunchError
+from ..model import actions, events
+from ..model.actions import Action
+from ..model.failures import Fault
+from ..model.sizes import count
+from ..model.state import PoolState
+from ..planning.diagnostics import review_request
+from ..planning.walltime import Margins
+from .backends import Backends
+from .journal import Journal
+from .state import StateUpdater
+
+
+class Executor:
+    """Performs one action at a time. An event goes to whoever keeps what it is about."""
+
+    def __init__(
+        self,
+        state: PoolState,
+        updater: StateUpdater,
+        journal: Journal,
+        backends: Backends,
+        work: Workload,
+    ) -> None:
+        self.margins = Margins()  # the latest round's
+        self._state, self._ledger, self._updater = state, state.ledger, updater
+        self._journal, self._work = journal, work
+        self._jobs, self._agents, self._preflight = (
+            backends.jobs,
+            backends.agents,
+            backends.preflight,
+        )
+
+    def perform(self, action: Action, now: float) -> None:
+        state, ledger, agents, work = self._state, self._ledger, self._agents, self._work
+        match action:
+            case actions.RunPreflight(kind):
+                self._preflight.start(kind)
+                state.amend_kind(kind.name, needs_preflight=False)
+            case actions.SubmitJob():
+                self._submit(action, now)
+            case actions.QuerySlurm():
+                self._jobs.query_soon(0)
+            case actions.StartEarlyAgents(allocation):
+                state.early_agents.add(allocation)  # one that fails now is started again later
+                held, nodes = state.ready[allocation]
+                for node in nodes if held.request else ():
+                    assert held.request
+                    agents.start_agent(held, node, held.request.kind)
+            case actions.StartAgent(key, kind):
+                agents.start_agent(ledger.held(key.allocation), ledger.nodes[key], kind, True)
+                ledger.note_agent(key, kind)
+            case actions.StopAgent(key, kind):
+                agents.stop_agent(key, kind)
+                ledger.note_agent(key, kind, there=False)
+            case actions.AbortAgent():
+                self._abort_agent(action, now)
+            case actions.RetimeAgents(allocation):
+                agents.retime(ledger.nodes_of(allocation), ledger.held(allocation).ends_at)
+                state.retimed.remove(allocation)
+            case actions.StartWorkers():
+                self._start_workers(action, now)
+            case actions.Drain(names, at_once):
+                for node, worker in list(filter(None, map(ledger.find, names))):
+                    deadline = self.margins.drain_at(ledger.held(node.allocation))
+                    work.drain(worker.name, at_once, deadline)
+                ledger.move(names, "stopping" if at_once else "draining", now)
+            case actions.StopWorker():
+                self._stop_worker(action, now)
+            case actions.RemoveWorkers(names, cause):
+                work.remove_workers(names, cause)
+            case actions.MarkIdle(allocation, since):
+                ledger.amend(allocation, idle_since=since)
+            case actions.Release():
+                self._release(action)
+            case actions.CleanUp(loss):
+                work.remove_workers(loss.names, str(loss), suspect=loss.cause == "agent")
+                if loss.cause != "agent":
+                    agents.leave(loss.node)
+                loss.cleaned = True
+            case actions.CloseLoss():
+                self._close_loss(action, now)
+            case actions.FailTasks(kind_name, error, spare_general):
+                work.fail(kind_name, error, spare_general)
+            case actions.FailTask(key, error):
+                work.fail_task(key, error)
+            case events.WorkerCrashed() | events.TasksRunning():
+                work.hear(action)
+            case _:
+                self._updater.apply(action, now)
+
+    def _submit(self, action: actions.SubmitJob, now: float) -> None:
+        allocation = self._ledger.add_pending(action.request, now).id
+        try:
+            self._jobs.submit(allocation, action.request)
+        except Exception:
+            self._updater.remove_allocation(allocation)
+            raise
+        for notice in review_request(self._state, action):
+            self._updater.apply(notice, now)
+
+    def _start_workers(self, action: actions.StartWorkers, now: float) -> None:
+        ledger, key = self._ledger, action.node
+        workers = ledger.book(key, action.kind, action.number, now)
+        try:
+            held, node = ledger.held(key.allocation), ledger.nodes[key]
+            self._agents.start_workers(held, node, action.kind, workers)
+        except Exception:
+            ledger.unbook(worker.name for worker in workers)
+            raise
+
+    def _stop_worker(self, action: actions.StopWorker, now: float) -> None:
+        if found := self._ledger.find(action.worker):
+            node, worker = found
+            self._agents.stop_worker(node.key, worker.name)
+            if worker.state != "stopping":
+                self._ledger.move([worker.name], "stopping", now)
+            if action.fault:
+                self._journal.warn(f"Replacing worker {worker.name}. {action.fault.error}")
+                self._updater.record_fault(worker.kind, action.fault, node.name, now)
+        self._state.drained.discard(action.worker)
+
+    def _abort_agent(self, action: actions.AbortAgent, now: float) -> None:
+        self._work.remove_workers(action.workers, f"The agent on {action.node.name} was stuck")
+        output, fault = self._agents.stop_agent(action.node, action.kind), action.fault
+        if fault:
+            fault = replace(fault, error=LaunchError(f"{fault.error}\n{output}".strip()))
+        self._updater.remove_workers(action.workers, fault, now)
+
+    def _release(self, action: actions.Release) -> None:
+        state, number = self._state, action.allocation
+        nodes = state.ready[number][1] if number in state.ready else self._ledger.nodes_of(number)
+        workers = [name for node in nodes for name in node.workers]
+        job_id = (allocation := self._ledger.allocations.get(number)) and allocation.job_id
+        self._jobs.release(number)  # first, since it is what costs money
+        self._work.remove_workers(workers, f"Job {job_id} ended", at_walltime=action.at_walltime)
+        for node in nodes:
+            self._agents.leave(node.key)
+        self._updater.remove_allocation(number)
+        if action.at_walltime:
+            text = f"Job {job_id} reached its walltime, with {count(len(workers), 'worker')} left."
+            self._journal.note(text, logging.WARNING if workers else logging.INFO)
+        elif job_id:
+            self._journal.note(f"Released job {job_id}.")
+
+    def _close_loss(self, action: actions.CloseLoss, now: float) -> None:
+        loss = action.loss
+        if action.blame:
+            self._work.blame(loss.names, str(loss))
+        self._state.losses.remove(loss)
+        if action.blame and loss.workers:
+            text = f"{loss}, with {count(len(loss.workers), 'worker')}."
+            self._journal.note(text, logging.WARNING)
+            # A worker that joins resets the count, so only agents that die as they start add up.
+            for kind in {worker.kind for worker in loss.workers if worker.state != "stopping"}:
+                self._updater.record_fault(kind, Fault(LaunchError(text)), loss.node.name, now)
