@@ -1,5 +1,8 @@
 """A Dask cluster manager that packs containerized workers onto a pool of Slurm nodes."""
 
+import dask_slurmpool_hook as _hook
+
+from .client.connecting import connect
 from .cluster import SLURMCluster, SlurmCluster
 from .errors import JobRefusedError, LaunchError, NoRoomError, SettingsError, SlurmPoolError
 from .settings.kinds import WorkerKind
@@ -15,3 +18,6 @@ __all__ = [
     "WorkerKind",
     "connect",
 ]
+
+# Dask has done this already, unless the package is on the path without being installed.
+_hook.install()

@@ -13,15 +13,13 @@ from distributed.comm import get_address_host_port, resolve_address
 from distributed.security import Security
 from distributed.utils import import_term
 
+import dask_slurmpool_hook as hook
+
 from ..errors import SlurmPoolError
 from ..node.keys import unpack
 from ..server.keys import pack
 
 logger = logging.getLogger(__name__)
-
-LOADER_VARIABLE = "DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER"
-_LOADER_SETTING = "distributed.client.security-loader"
-_LOADER = f"{__name__}.load"
 
 
 class _Published:
@@ -29,7 +27,7 @@ class _Published:
 
     def __init__(self) -> None:
         self.files: set[Path] = set()
-        self.other_loader: str | None = None
+        self._set_marker = False  # an inherited marker stays, for the parent's pools
 
     def add(self, address: str, security: Security) -> None:
         if (keys := pack(security, "client")) is None:
@@ -43,22 +41,22 @@ class _Published:
         except OSError as error:  # a home that is over its quota, as a rule
             logger.warning("Only Client(cluster) can connect: the keys cannot be saved. %s", error)
             return
-        if (loader := dask.config.get(_LOADER_SETTING)) != _LOADER:
-            self.other_loader = loader
         self.files.add(file)
-        dask.config.set({_LOADER_SETTING: _LOADER})
-        os.environ[LOADER_VARIABLE] = _LOADER  # for children that are not forked
+        if not os.environ.get(hook.MARKER):
+            os.environ[hook.MARKER], self._set_marker = "1", True
+        hook.install()
 
     def remove(self, address: str) -> None:
         if (file := _key_file(address)) not in self.files:
             return
         file.unlink(missing_ok=True)
         self.files.remove(file)
-        if not self.files:
-            dask.config.set({_LOADER_SETTING: self.other_loader})
-            os.environ.pop(LOADER_VARIABLE, None)
-            if self.other_loader:
-                os.environ[LOADER_VARIABLE] = self.other_loader
+        if not self.files and self._set_marker:
+            self._set_marker = False
+            os.environ.pop(hook.MARKER, None)
+            if dask.config.get(hook.SETTING, None) == hook.LOADER:
+                dask.config.set({hook.SETTING: hook.fallback})
+            hook.fallback = None
 
 
 published = _Published()
@@ -68,8 +66,8 @@ def load(info: dict[str, str]) -> Security | None:
     """Dask's `security-loader`: the keys for a scheduler's address, if it is a pool's."""
     if info["address"].startswith("tls://") and (file := _key_file(info["address"])).exists():
         return unpack(json.loads(file.read_text()))
-    if published.other_loader:
-        return import_term(published.other_loader)(info)  # type: ignore[no-any-return]
+    if hook.fallback:
+        return import_term(hook.fallback)(info)  # type: ignore[no-any-return]
     return None
 
 

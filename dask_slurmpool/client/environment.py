@@ -12,9 +12,10 @@ from typing import Any
 
 import dask.config
 
+from dask_slurmpool_hook import MARKER
+
 from ..limits import limit_on
 from ..model.driver import THREAD_VARIABLES, Driver
-from .connecting import LOADER_VARIABLE
 
 # Variables that describe the driver's own job, host or terminal.
 _NOT_INHERITED = re.compile(
@@ -22,7 +23,8 @@ _NOT_INHERITED = re.compile(
     r"|HOST|HOSTNAME|TERM|COLORTERM|COLUMNS|LINES|STY|PS[1-4]|PROMPT_COMMAND|DISPLAY|XAUTHORITY"
     r"|XDG_RUNTIME_DIR|DBUS_SESSION_BUS_ADDRESS|MPLBACKEND|PWD|OLDPWD|SHLVL|_|SHELLOPTS|BASHOPTS"
     r"|TMOUT|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
-    rf"|{LOADER_VARIABLE}|{'|'.join(THREAD_VARIABLES)}"
+    r"|DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER"
+    rf"|{MARKER}|{'|'.join(THREAD_VARIABLES)}"
 )
 _NOT_SENT = ("scheduler", "shuffle", "jobqueue", "labextension", "distributed.comm.tls")
 # Dask's own modules that take a worker longest to import. If the driver has, it will need them.

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import dask.config
@@ -191,6 +192,11 @@ class WorkerSupervisor:
             self._shared.agent_config["config"],
             {"distributed": {"worker": {"resources": self._resources()}}},
         )
+        # The driver's security loader would make every `Client` fail where it cannot be imported.
+        client = config["distributed"].get("client", {})
+        setting = dask.config.canonical_name("security-loader", client)
+        if (loader := client.get(setting)) and not find_spec(loader.partition(".")[0]):
+            del client[setting]
         return arguments, {
             "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(config),
             "PYTHONPATH": os.pathsep.join(sys.path),

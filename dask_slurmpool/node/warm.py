@@ -39,6 +39,7 @@ def give_up(reason: str) -> NoReturn:
 def configure(agent_config: AgentConfig) -> None:
     """Take on the driver's import path and Dask settings."""
     gc.disable()  # imports make no garbage worth the search; `freeze` turns it on again
+    os.environ.pop("DASKSLURMPOOL_KEYS", None)  # srun and the local site pass on every variable
     own = [entry for entry in sys.path if entry and entry not in agent_config["path"]]
     sys.path[:] = [os.getcwd(), *agent_config["path"], *own]  # noqa: PTH109
     try:
