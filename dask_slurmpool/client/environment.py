@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,40 +32,51 @@ _NOT_SENT = ("scheduler", "shuffle", "jobqueue", "labextension", "distributed.co
 _IMPORTED_IF_USED = ("dask.array", "dask.bag", "dask.dataframe")
 # The limits that people raise for their work, with the option and the unit of `ulimit`.
 _LIMITS = {resource.RLIMIT_NOFILE: ("-n", 1), resource.RLIMIT_STACK: ("-s", 1024)}
+_STATUS = Path("/proc/self/status")
 
 
 def capture(earlier: Driver) -> Driver:
     """The driver as it is now. Dask settings that were in force earlier are remembered,
     since people set them in a block around the cluster's creation.
     """
+    # Not os.environ.items(), which raises if another thread removes a variable meanwhile.
+    variables = {n: v for n in list(os.environ) if (v := os.environ.get(n)) is not None}
     environment = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in variables.items()
         if name.isidentifier() and name.isascii() and not _NOT_INHERITED.fullmatch(name)
     }
-    if "SLURM_JOB_ID" in os.environ:
+    if "SLURM_JOB_ID" in variables:
         environment.pop("TMPDIR", None)
     directory = earlier.directory
     with contextlib.suppress(FileNotFoundError):
         directory = str(Path.cwd())
     changed = _changed(dask.config.config, dask.config.merge(*dask.config.defaults), "")
-    os.umask(umask := os.umask(0o077))  # only setting it tells what it was
     return Driver(
         directory,
         environment,
         tuple(os.path.abspath(entry) for entry in sys.path if entry),  # noqa: PTH100
         dask.config.merge(earlier.config, changed),
         ("numpy", "pandas", *(name for name in _IMPORTED_IF_USED if name in sys.modules)),
-        {name: text for name, text in os.environ.items() if name.startswith("BASH_FUNC_")},
-        umask,
+        {name: text for name, text in variables.items() if name.startswith("BASH_FUNC_")},
+        _umask(),
         {option: limit_on(which).soft / unit for which, (option, unit) in _LIMITS.items()},
     )
+
+
+def _umask() -> int:
+    """`os.umask` can only read it by setting it, which other threads would see."""
+    with contextlib.suppress(OSError):
+        if match := re.search(rb"^Umask:\s*(\d+)", _STATUS.read_bytes(), re.MULTILINE):
+            return int(match[1], 8)
+    # macOS, and Linux before 4.7. With no variables, the shell reads no start-up file.
+    return int(subprocess.check_output(["/bin/sh", "-c", "umask"], env={}), 8)
 
 
 def _changed(config: Mapping[str, Any], defaults: Any, prefix: str) -> dict[str, Any]:
     """The settings that are not the defaults and can travel as JSON."""
     found = {}
-    for key, value in config.items():
+    for key, value in list(config.items()):  # another thread may be changing it
         default = defaults.get(key, ...) if isinstance(defaults, Mapping) else ...
         if f"{prefix}{key}" in _NOT_SENT:
             continue
