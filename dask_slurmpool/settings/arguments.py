@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import logging
 import re
 import shlex
 import warnings
@@ -17,7 +18,7 @@ import dask.config
 from .. import jobqueue  # noqa: F401  It registers the defaults under jobqueue.slurm.
 from ..errors import SettingsError, nearest
 from ..model.tunables import MOST_NODES, MOST_WORKERS
-from . import directives, values, worker_args
+from . import directives, scheduler, values, worker_args
 
 COMMANDS = ("salloc", "sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo", "apptainer")
 DASK_WORKER = "distributed.cli.dask_worker"
@@ -73,6 +74,12 @@ def _security(value: Any) -> Any:
     return value if hasattr(value, "get_connection_args") else values.flag(value)
 
 
+def _log_level(value: Any) -> int | str:
+    if isinstance(value, int):  # False leaves the logs alone
+        return value
+    return values.choice(*map(str.lower, logging.getLevelNamesMapping()))(value)
+
+
 def _setting(reader: Callable[[Any], Any], default: Any = None) -> Any:
     return dataclasses.field(default_factory=lambda: default, metadata={"reader": reader})
 
@@ -108,13 +115,13 @@ class Arguments:
     # The pool.
     n_workers: int = _setting(values.whole(0, MOST_WORKERS), 0)
     max_nodes: int | None = _setting(values.whole(1, MOST_NODES))
-    idle_timeout: float = _setting(values.seconds(0), 60.0)
+    idle_timeout: float = _setting(values.seconds(0, values.YEAR), 60.0)
     renew: bool = _setting(values.flag, True)
-    renew_margin: float | None = _setting(values.seconds(1))
-    drain_margin: float | None = _setting(values.seconds(1))
-    lease_timeout: float = _setting(values.seconds(10), 120.0)
+    renew_margin: float | None = _setting(values.seconds(1, values.YEAR))
+    drain_margin: float | None = _setting(values.seconds(1, values.YEAR))
+    lease_timeout: float = _setting(values.seconds(10, 14 * values.DAY), 120.0)
     lease_port: int = _setting(values.whole(0, 65535), 0)
-    start_timeout: float = _setting(values.seconds(1), 600.0)
+    start_timeout: float = _setting(values.seconds(1, values.YEAR), 600.0)
     # The site.
     site: str | None = _setting(_site)
     token: Callable[[], str] | None = _setting(_token)
@@ -126,17 +133,17 @@ class Arguments:
     worker_command: str = _setting(values.word, DASK_WORKER)
     worker_extra_args: tuple[str, ...] = _setting(worker_args.split, ())
     nanny: bool = _setting(values.flag, True)
-    death_timeout: float = _setting(values.seconds(0), 60.0)
+    death_timeout: float = _setting(values.seconds(0, values.YEAR), 60.0)
     local_directory: str | None = _setting(values.text)
     log_directory: str | None = _setting(values.path)
     shared_temp_directory: str | None = _setting(values.text)
     # The scheduler and the network.
     interface: str | None = _setting(values.word)
-    protocol: str | None = _setting(values.word)
+    protocol: str | None = _setting(scheduler.protocol)
     security: Any = _setting(_security)
     scheduler_options: Mapping[str, Any] = _setting(values.mapping, {})
-    scheduler_cls: Any = _setting(values.anything, "distributed.Scheduler")
-    silence_logs: Any = _setting(values.anything, "error")
+    scheduler_cls: Any = _setting(scheduler.scheduler_class, "distributed.Scheduler")
+    silence_logs: Any = _setting(_log_level, "error")
 
 
 _READERS = {field.name: field.metadata["reader"] for field in dataclasses.fields(Arguments)}
@@ -157,7 +164,7 @@ def gather(given: Mapping[str, Any], config_name: str | None = None) -> Argument
     for section in sections:
         found |= _named(_section(section, config_name), f"jobqueue.{section}.")
     found |= _named(given, "")
-    if "kinds" in found and not (given.get("cores") or given.get("memory")):
+    if "kinds" in found and all(_is_empty(given.get(name)) for name in ("cores", "memory")):
         # A site's usual group of workers is no kind of this cluster.
         found = {k: v for k, v in found.items() if k in given or k not in _GROUP}
     checked = {}
@@ -218,13 +225,18 @@ def _named(settings: Mapping[str, Any], prefix: str) -> dict[str, tuple[str, Any
     """The settings that have a value, each with the name under which the user gave it."""
     found = {}
     for old, new in _RENAMED.items():
-        if settings.get(old):
+        if not _is_empty(settings.get(old)):
             warnings.warn(f"{old} has been renamed to {new}.", FutureWarning, stacklevel=5)
             found[new] = (prefix + old, settings[old])
     for name, value in settings.items():
-        if name in _READERS and value not in (None, "") and (value or name not in found):
+        unset = value is None or (isinstance(value, str) and not value)
+        if name in _READERS and not unset and not (name in found and _is_empty(value)):
             found[name] = (prefix + name, value)
     return found
+
+
+def _is_empty(value: Any) -> bool:
+    return len(value) == 0 if isinstance(value, list | tuple | dict | str) else value is None
 
 
 def _refuse_unknown(names: set[str], what: str) -> None:

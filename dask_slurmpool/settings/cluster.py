@@ -16,7 +16,7 @@ from ..errors import SettingsError
 from ..model.kinds import Kind, Software
 from ..model.sizes import Size
 from ..model.tunables import MOST_NODES
-from . import directives, rest_options, values, worker_args
+from . import directives, rest_options, scheduler, values, worker_args
 from .arguments import DASK_WORKER, Arguments, gather
 from .kinds import WorkerKind, as_worker_kind, is_remote
 from .worker_args import WorkerArgs
@@ -60,7 +60,12 @@ class Settings(Arguments):
             worker_args=args,
         )
         settings._check()
-        if given.get("binds") and not settings.image and not settings.kinds:
+        if (
+            given.get("binds") is not None
+            and settings._has_binds()
+            and not settings.image
+            and not settings.kinds
+        ):
             raise SettingsError(_NO_IMAGE)
         return settings
 
@@ -165,7 +170,7 @@ class Settings(Arguments):
                     f"image={kind.image!r} does not exist or cannot be read. Give the path of a "
                     "SIF file or a folder, or a URL such as 'docker://...'."
                 )
-        elif kind.binds and not kind.image and not self.binds:
+        elif kind.binds and not kind.image and not self._has_binds():
             raise SettingsError(_NO_IMAGE)
         return Software(
             image=kind.image,
@@ -177,7 +182,11 @@ class Settings(Arguments):
             uses_gpus=uses_gpus,
         )
 
+    def _has_binds(self) -> bool:
+        return self.binds is not None and bool(values.read("binds", self.binds, values.items))
+
     def _check(self) -> None:
+        scheduler.check(self.scheduler_options, self.scheduler_cls)
         rest = self.over_rest
         refusals = {
             "--clusters must name one Slurm cluster.": "," in (self.slurm_cluster or ""),

@@ -20,7 +20,11 @@ from ..errors import SettingsError, nearest
 
 T = TypeVar("T")
 
+DAY = 86400
+YEAR = 365 * DAY
+
 _LEAST_MEMORY = 10**7
+_MAX_BYTES = 2**60
 _NO_LIMIT = ("UNLIMITED", "INFINITE", "-1")
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
@@ -92,6 +96,8 @@ def items(value: Any) -> list[Any]:
     """A list, where people also write its only item alone."""
     if isinstance(value, Mapping):
         raise ValueError("give a list.")
+    if isinstance(value, bytes | bytearray):
+        raise ValueError("give text, not bytes.")
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
@@ -148,7 +154,7 @@ def size(value: Any) -> int:
         amount = parse_bytes(typed) if re.search(r"\d", typed) else -1
     except (ValueError, OverflowError):
         amount = -1
-    if amount < 0:
+    if not 0 <= amount <= _MAX_BYTES:
         raise ValueError("give a size such as '16GiB' or '500MB'.")
     return int(amount)
 
@@ -162,21 +168,25 @@ def memory(value: Any) -> int:
 def slurm_memory(value: Any) -> int:
     """Bytes, as Slurm reads them: units are binary, and MiB if there is none."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?b?)?", text(value).strip().lower())
-    if not match:
+    amount = float(match[1]) * 1024 ** ("kmgt".index(match[2] or "m") + 1) if match else math.inf
+    if amount > _MAX_BYTES:
         raise ValueError("give a size as Slurm takes it, such as '16G'.")
-    return int(float(match[1]) * 1024 ** ("kmgt".index(match[2] or "m") + 1))
+    return int(amount)
 
 
-def seconds(least: float) -> Callable[[Any], float]:
+def seconds(least: float, most: float = 100 * YEAR) -> Callable[[Any], float]:
     def reader(value: Any) -> float:
         try:
             duration = float(
                 parse_timedelta(value if isinstance(value, timedelta) else text(value))
             )
-        except (ValueError, KeyError, IndexError, TypeError):
+        except (ValueError, KeyError, IndexError, TypeError, OverflowError):
             duration = math.nan
-        if not least <= duration < math.inf or not re.search(r"\d", str(value)):
-            raise ValueError(f"give a duration such as '90s' or '5m', of {least:g} s or more.")
+        if not least <= duration <= most or not re.search(r"\d", str(value)):
+            raise ValueError(
+                f"give a duration such as '90s' or '5m', of {least:g} s or more "
+                f"and {most / DAY:,g} days at most."
+            )
         return duration
 
     return reader
@@ -189,7 +199,11 @@ def walltime(value: Any, ambiguous_from: int = 3600) -> str:
         raise ValueError(f"put the time in quotes, as in '1:30:00', or '{value}' for minutes.")
     if not isinstance(value, timedelta):
         value = text(value).strip()
-        if _SLURM_TIME.fullmatch(value) or value.upper() in _NO_LIMIT:
+        if value.upper() in _NO_LIMIT:
+            return str(value)
+        if match := _SLURM_TIME.fullmatch(value):
+            if _slurm_seconds(match) > 100 * YEAR:
+                raise ValueError("give a time of 100 years at most, or 'UNLIMITED'.")
             return str(value)
         if not re.fullmatch(r"[\d.]+ *[a-zA-Z]+", value):
             raise ValueError("give a time such as '30' (minutes), '2:00:00', '1-00' or '2h'.")
@@ -201,8 +215,11 @@ def minutes(value: str) -> float:
     """A time limit, as Slurm reads it."""
     if not (match := _SLURM_TIME.fullmatch(walltime(value))):
         return math.inf
+    return math.ceil(_slurm_seconds(match) / 60) or math.inf
+
+
+def _slurm_seconds(match: re.Match[str]) -> int:
     days, *parts = match.groups()
     numbers = [int(part) for part in parts if part]
     units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
-    total = int(days or 0) * 86400 + sum(n * unit for n, unit in zip(numbers, units, strict=False))
-    return math.ceil(total / 60) or math.inf
+    return int(days or 0) * DAY + sum(n * unit for n, unit in zip(numbers, units, strict=False))

@@ -1,15 +1,20 @@
 """Arguments and Dask's configuration."""
 
+import contextlib
 import dataclasses
 import inspect
+import math
 import re
+from datetime import timedelta
 from pathlib import Path
 
 import dask
+import numpy as np
 import pytest
 from dask_jobqueue import JobQueueCluster
 from dask_jobqueue.core import Job
 from dask_jobqueue.slurm import SLURMJob
+from distributed import Scheduler
 
 from dask_slurmpool import SettingsError, SlurmCluster
 from dask_slurmpool.model import tunables
@@ -244,3 +249,80 @@ def test_settings_come_from_variables_too(configure, monkeypatch):
         patch.setenv("DASK_JOBQUEUE__SLURMPOOL__EXCLUSIVE", "false")
         configure("")
     assert (read().idle_timeout, read().exclusive) == (300, False)
+
+
+class Strict(Scheduler):
+    def __init__(self, colour=None, protocol=None, security=None):
+        pass
+
+
+class Open(Scheduler):
+    def __init__(self, **options):
+        pass
+
+
+class Inherits(Scheduler):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"lease_timeout": 1e18}, "lease_timeout.*14 days at most"),
+        ({"lease_timeout": "15d"}, "14 days at most"),
+        ({"idle_timeout": "1e18s"}, "365 days at most"),
+        ({"start_timeout": timedelta.max}, "365 days at most"),
+        ({"death_timeout": 10**400}, "365 days at most"),
+        ({"renew_margin": 1e18}, "365 days at most"),
+        ({"drain_margin": 1e18}, "365 days at most"),
+        ({"walltime": "9" * 20}, "100 years at most"),
+        ({"walltime": "9" * 20 + "h"}, "days at most"),
+        ({"memory": 1e30}, "give a size"),
+        ({"job_mem": "9" * 400}, "give a size"),
+        ({"silence_logs": "eror"}, "Did you mean 'error'"),
+        ({"protocol": "nosuch"}, "a protocol that Dask has"),
+        ({"scheduler_cls": "no.such.Class"}, "cannot be imported"),
+        ({"scheduler_cls": 5}, "subclass of distributed.Scheduler"),
+        ({"scheduler_options": {"nosuch": 1}}, "no option 'nosuch'"),
+        ({"scheduler_options": {1: 1}}, "no option 1"),
+        ({"scheduler_options": {"handlers": {}}}, "no option 'handlers'"),
+        ({"scheduler_options": {"dashboard-address": ":0"}}, "Did you mean 'dashboard_address'"),
+        ({"scheduler_options": {"port": 70000}}, "'port'.*65,535"),
+        ({"scheduler_options": {"worker_ttl": "soon"}}, "'worker_ttl'.*duration"),
+        ({"scheduler_options": {"security": "yes"}}, "distributed.Security"),
+        ({"scheduler_options": {"color": 1}, "scheduler_cls": Strict}, "Did you mean 'colour'"),
+        ({"scheduler_options": {"nosuch": 1}, "scheduler_cls": Inherits}, "no option 'nosuch'"),
+    ],
+)
+def test_an_absurd_value_is_refused_when_it_is_read(arguments, words):
+    with pytest.raises(SettingsError, match=words):
+        read(**SMALL | arguments)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"lease_timeout": "14d"},
+        {"silence_logs": False},
+        {"silence_logs": "WARNING"},
+        {"protocol": "tcp://"},
+        {"scheduler_options": {"port": "8786", "dashboard_address": 8787, "worker_ttl": None}},
+        {"scheduler_options": {"local_directory": "/tmp", "idle_timeout": "1h"}},
+        {"scheduler_options": {"colour": 1}, "scheduler_cls": Strict},
+        {"scheduler_options": {"anything": 1}, "scheduler_cls": Open},
+    ],
+)
+def test_its_reasonable_neighbours_are_taken(arguments):
+    read(**SMALL | arguments)
+
+
+ODD = (True, -1, 1e18, math.nan, 10**400, "x", "'", b"x", [[]], [1], {1: 2}, object(), np.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", [f.name for f in dataclasses.fields(Arguments)] + ["job_extra"])
+def test_no_value_of_any_setting_raises_another_error(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # log_directory is made
+    for value in ODD:
+        with contextlib.suppress(SettingsError):
+            read(**SMALL | {name: value}).first_kinds()
