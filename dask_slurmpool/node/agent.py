@@ -21,7 +21,7 @@ from tornado.ioloop import PeriodicCallback
 from . import forking, hardware, keys, network, preload, warm, worker
 from .protocol import AgentConfig
 from .reporting import Reporter, report_now
-from .supervisor import Shared, WorkerSupervisor
+from .supervisor import Shared, WorkerSupervisor, make_nannies_fork
 
 # For the Nannies' half alone. Each would measure this same process, and nobody reads the figures.
 _UNMEASURED = {
@@ -67,6 +67,7 @@ def main(agent_config: AgentConfig) -> None:
     preload.fill_caches(security)
     warm.freeze()
     forker = forking.Forker(entry, temporary_folders)
+    make_nannies_fork()
     dask.config.set(_UNMEASURED)
     shared = Shared(
         agent_config,
@@ -118,7 +119,10 @@ async def _serve(shared: Shared, from_driver: int, temporary_folders: list[str])
                 for supervisor in supervisors.values():
                     supervisor.output.flush()
                 shared.report("flushed")
-            elif message["name"] in supervisors:
+            elif message["op"] == "list":
+                found = {name: one.running_tasks() for name, one in supervisors.items()}
+                shared.report("running", tasks={n: k for n, k in found.items() if k is not None})
+            elif message["op"] == "stop" and message["name"] in supervisors:
                 supervisors[message["name"]].stop()
         forking.clean_up(temporary_folders)
 

@@ -21,6 +21,8 @@ from distributed.core import Status
 from .forking import Forker
 from .worker import SpawnArgs
 
+_READ_ATTEMPTS = 5
+
 
 @dataclass(frozen=True)
 class Exit:
@@ -30,12 +32,14 @@ class Exit:
     address: str | None
     running: list[str]
     over_memory: bool
+    unresponsive: bool = False  # it did not answer the request to stop, and was killed
 
     @property
     def suspects(self) -> list[str] | None:
         """The tasks that may have caused it. None means any that the worker had been given."""
         if self.asked:
-            return []
+            # A task that holds the GIL would otherwise get one worker after another restarted.
+            return self.running if self.unresponsive else []
         from_outside = -self.code in (signal.SIGKILL, signal.SIGTERM) and not self.over_memory
         # Fetching a task's inputs can kill a worker too, before the task has begun.
         return self.running if self.running or from_outside else None
@@ -53,7 +57,7 @@ class Handle:
 
     def __init__(self) -> None:
         self.pid: int | None = None
-        self.asked = self.over_memory = False
+        self.asked = self.answered = self.over_memory = False
         self.born = time.monotonic()
         self.started: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.Event()
@@ -96,14 +100,27 @@ class ForkedProcess:
     def is_alive(self) -> bool:
         return self.process is not None
 
+    def running_tasks(self) -> list[str]:
+        """Read from a file, since the worker cannot answer while a task holds the GIL."""
+        file = self._running.fileno()
+        for _ in range(_READ_ATTEMPTS):
+            line = os.pread(file, os.fstat(file).st_size, 0).partition(b"\n")[0]
+            with contextlib.suppress(ValueError):  # the worker was writing it just then
+                return list(json.loads(line or b"[]"))
+        return []
+
     async def start(self) -> Status:
+        return await asyncio.shield(self.spawn().started)
+
+    def spawn(self) -> Handle:
+        """Start the process unless it runs, without waiting for the worker in it."""
         if self.process is None:
             self._running = tempfile.TemporaryFile()  # noqa: SIM115
             self._channel = self._forker.fork(self._output, self._running.fileno())
             self.process = Handle()
             asyncio.get_running_loop().add_reader(self._channel, self._hear, self.process)
             self._channel.send(self._spawn_args())
-        return await asyncio.shield(self.process.started)
+        return self.process
 
     async def kill(self, timeout: float = 5, executor_wait: bool = True, reason: str = "") -> None:
         if (handle := self.process) is None:
@@ -134,6 +151,8 @@ class ForkedProcess:
         elif what == "started":
             self.worker_address, self.worker_dir = value
             handle.started.set_result(Status.running)
+        elif what == "stopping":
+            handle.answered = True
         else:
             self._bury(handle, value, self._channel)
 
@@ -141,7 +160,7 @@ class ForkedProcess:
         loop = asyncio.get_running_loop()
         loop.remove_reader(channel)
         with channel, self._running:
-            running = json.loads(self._running.readline() or "[]")
+            running = self.running_tasks()
         if self.worker_dir:
             loop.run_in_executor(None, shutil.rmtree, self.worker_dir, True)
         address = self.worker_address if handle.started.done() else None
@@ -150,4 +169,7 @@ class ForkedProcess:
             handle.started.set_result(Status.failed)
         handle.ended.set()
         lived = time.monotonic() - handle.born
-        self._on_exit(Exit(code, handle.asked, lived, address, running, handle.over_memory))
+        unresponsive = handle.asked and not handle.answered and code == -signal.SIGKILL
+        self._on_exit(
+            Exit(code, handle.asked, lived, address, running, handle.over_memory, unresponsive)
+        )

@@ -1,8 +1,9 @@
 """What the driver and an agent say to each other: one JSON object a line.
 
-To the agent:    start (workers, scheduler, probe), stop (name), flush
+To the agent:    start (workers, scheduler, probe), stop (name), flush, list
 To the driver:   ready, threaded (module), notice (text), output (name, text),
-                 died (name, address, suspects), ended (name, error, lasting), flushed
+                 died (name, address, suspects), ended (name, error, retryable), flushed,
+                 running (tasks: the keys that each live worker is running, by its name)
 """
 
 import json

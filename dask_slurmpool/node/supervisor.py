@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -56,9 +57,15 @@ class WorkerSupervisor:
         self._over = asyncio.Event()
         self._crashes = 0
         self._error: str | None = None
+        self._process: ForkedProcess | None = None
 
     def stop(self) -> None:
         self._over.set()
+
+    def running_tasks(self) -> list[str] | None:
+        """The keys of the tasks that the worker is running. None while it has no process."""
+        process = self._process
+        return process.running_tasks() if process and process.is_alive() else None
 
     async def run(self) -> None:
         agent_config = self._shared.agent_config
@@ -73,8 +80,8 @@ class WorkerSupervisor:
                 self.output.note(traceback.format_exc())
                 self._error = f"could not start: {error.__cause__ or error}"
         self.output.close()
-        lasting = self._crashes >= _CRASHES
-        self._shared.report("ended", name=self._booking["name"], error=self._error, lasting=lasting)
+        name, retryable = self._booking["name"], self._crashes < _CRASHES
+        self._shared.report("ended", name=name, error=self._error, retryable=retryable)
 
     async def _run_nanny(self) -> None:
         nanny: Nanny = _Nanny(self, **self._options())
@@ -111,10 +118,9 @@ class WorkerSupervisor:
             options["port"] = options.pop("worker_port", None)
             make = functools.partial(options.pop("worker_class"), **options)
         process = self.process(make, env, lambda _: self._over.set())
-        starting = asyncio.create_task(process.start())
+        process.spawn()  # not in a task, which an early stop would get ahead of
         await self._over.wait()
         await process.kill(_STOP_SECONDS, reason="slurmpool-stop")
-        await starting
 
     def process(
         self,
@@ -135,7 +141,8 @@ class WorkerSupervisor:
             self._judge(how)
             on_exit(how.code)
 
-        return ForkedProcess(shared.forker, self.output.descriptor, spawn_args, exited)
+        self._process = ForkedProcess(shared.forker, self.output.descriptor, spawn_args, exited)
+        return self._process
 
     def _judge(self, how: Exit) -> None:
         if how.address:
@@ -207,14 +214,27 @@ class _Nanny(Nanny):
     """A Nanny whose worker is forked from the agent."""
 
     def __init__(self, supervisor: WorkerSupervisor, **options: Any) -> None:
-        self._supervisor = supervisor
+        self.supervisor = supervisor
         super().__init__(**options)
 
     async def instantiate(self) -> Status:
-        # The base method calls this name before it first yields to another Nanny.
-        distributed.nanny.WorkerProcess = self._forked  # type: ignore[misc, assignment]
-        return await super().instantiate()
+        token = _instantiating.set(self)
+        try:
+            return await super().instantiate()
+        finally:
+            _instantiating.reset(token)
 
-    def _forked(self, worker_kwargs: dict[str, Any], on_exit: Any, **_: Any) -> ForkedProcess:
-        make = functools.partial(self.Worker, **worker_kwargs)
-        return self._supervisor.process(make, self.env, on_exit)
+
+# Each asyncio task has its own value, so Nannies cannot be mixed up wherever Dask awaits.
+_instantiating: ContextVar[_Nanny] = ContextVar("instantiating")
+
+
+def make_nannies_fork() -> None:
+    """Call it once, after the forker has started, so that workers keep Dask's own class."""
+    distributed.nanny.WorkerProcess = _forked_process  # type: ignore[misc, assignment]
+
+
+def _forked_process(worker_kwargs: dict[str, Any], on_exit: Any, **_: Any) -> ForkedProcess:
+    nanny = _instantiating.get()
+    make = functools.partial(nanny.Worker, **worker_kwargs)
+    return nanny.supervisor.process(make, nanny.env, on_exit)

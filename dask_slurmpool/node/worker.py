@@ -140,6 +140,7 @@ async def _run(make: partial[Worker], channel: Connection, running: int) -> None
     def stop() -> None:
         loop.remove_reader(channel)
         worker.loop.add_callback(worker.close, nanny=False, **channel.recv())
+        channel.send(("stopping", None))
 
     async with worker:
         loop.add_reader(channel, stop)
