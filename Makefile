@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BROWSER_VENV := build/browser
 SLURM := containers/slurm
 
-.PHONY: demo demo-slurm test test-long test-browser test-packaging lint bench clean
+.PHONY: demo demo-slurm test test-quick test-long test-browser test-packaging lint bench clean
 
 demo: $(VENV)/ready
 	$(BIN)/dask-slurmpool demo --site local
@@ -20,6 +20,10 @@ lint: $(VENV)/ready
 
 test: lint
 	tests/run
+
+# Needs neither Docker nor Slurm.
+test-quick: lint
+	$(BIN)/pytest -q tests/unit tests/local
 
 test-long: $(VENV)/ready
 	tests/run-long
