@@ -46,7 +46,10 @@ def test_a_task_that_names_a_worker_that_has_left_says_so_and_so_does_a_lost_act
     (gone,) = set(addresses) - set(client.nthreads())
     with pytest.raises(NoRoomError, match=f"only on {gone}, which has left"):
         client.submit(abs, 1, workers=gone).result()
-    assert len(actors) == 2
+    (survivor,) = (actor for actor in actors if actor._address != gone)
+    assert survivor.setdefault("alive", True).result() is True
+    on_workers = client.run(lambda dask_worker: list(dask_worker.state.actors))
+    assert list(on_workers.values()) == [[survivor.key]]
 
 
 def test_tasks_can_wait_for_tasks_of_their_own_kind(make):

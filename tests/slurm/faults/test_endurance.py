@@ -5,8 +5,10 @@ import gc
 import logging
 import os
 import random
+import socket
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -46,6 +48,23 @@ def test_no_series_of_faults_and_scales_gives_a_wrong_result_a_hang_or_a_leak(ma
             for host, pid in pids.values():
                 as_root(host, f"kill -KILL {pid} || true")
 
+    offered = {}
+    for line in sh("sinfo", "--noheader", "--Node", "--format=%N %c %m").splitlines():
+        node, cores, mebibytes = line.split()
+        offered[socket.gethostbyname(node)] = int(cores), int(mebibytes) * 2**20
+
+    def overbooked():
+        """Hosts where the scheduler sees more workers than fit on the node that Slurm describes."""
+        cores, memory = Counter(), Counter()
+        for worker in list(cluster.scheduler.workers.values()):
+            cores[worker.host] += kinds[worker.name.rpartition("-")[0]]["cores"]
+            memory[worker.host] += worker.memory_limit
+        return {
+            host: (cores[host], memory[host])
+            for host in cores
+            if cores[host] > offered[host][0] or memory[host] > offered[host][1]
+        }
+
     faults = [
         lambda: cluster.scale(draw.randint(0, 8), kind="a"),
         lambda: cluster.scale(draw.randint(1, 8), kind="a"),
@@ -66,7 +85,8 @@ def test_no_series_of_faults_and_scales_gives_a_wrong_result_a_hang_or_a_leak(ma
                 with contextlib.suppress(IndexError):  # just now there is nothing to strike
                     draw.choice(faults)()
                 time.sleep(draw.uniform(0, 1.5))  # the spacing of faults is part of the input
-                assert all(min(node.free) >= 0 for node in cluster.ledger.nodes)
+                # The scheduler lists a killed worker for a moment, beside its replacement.
+                eventually(lambda: not overbooked(), 10, overbooked)
                 assert not computing.done(), computing.result()
         finally:
             over.set()
