@@ -14,7 +14,7 @@ from ..model.sizes import count
 from .options import cluster_options
 
 _LIMIT = 100_000_000
-_STRETCH = 2_000_000
+_CHUNK = 2_000_000
 _SIEVES = 4
 
 
@@ -47,7 +47,7 @@ def demo(arguments: dict[str, Any]) -> None:
 
 
 def _count_primes(client: Client, adder: str) -> int:
-    # A nested function travels by value, so an image needs nothing of this package.
+    # A nested function is pickled by value, so an image needs nothing of this package.
     def primes_between(low: int, high: int) -> int:
         is_prime = bytearray([1]) * (high - low)
         for factor in (2, *range(3, math.isqrt(high) + 1, 2)):
@@ -55,7 +55,7 @@ def _count_primes(client: Client, adder: str) -> int:
             is_prime[first::factor] = bytes(len(range(first, high - low, factor)))
         return is_prime[max(0, 2 - low) :].count(1)
 
-    lows = range(0, _LIMIT, _STRETCH)
-    highs = [low + _STRETCH for low in lows]
+    lows = range(0, _LIMIT, _CHUNK)
+    highs = [low + _CHUNK for low in lows]
     counts = client.map(primes_between, lows, highs, resources={"sieve": 1})
     return int(client.submit(sum, counts, resources={adder: 1}).result())

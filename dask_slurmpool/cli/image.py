@@ -55,7 +55,7 @@ def image(
             "Neither apptainer nor singularity is on the PATH. Try `module load apptainer`."
         )
     with tempfile.TemporaryDirectory(dir=os.environ.get("APPTAINER_TMPDIR")) as work:
-        folder = _Folder(program, Path(work))
+        folder = _Sandbox(program, Path(work))
         folder.unpack(base or recipe.default_base(bool(conda)))
         if conda and environment:
             folder.create_environment(yaml.safe_dump(conda), environment.parent)
@@ -65,8 +65,8 @@ def image(
     click.echo(f"Built {output}. Try it: dask-slurmpool doctor --image {shlex.quote(str(output))}")
 
 
-class _Folder:
-    """An image while it is a folder."""
+class _Sandbox:
+    """An image that is unpacked into a folder, where packages can be installed."""
 
     def __init__(self, program: str, work: Path) -> None:
         self._program, self._work, self._root = program, work, work / "root"
@@ -81,13 +81,13 @@ class _Folder:
         for place in (_INPUT, _WORK):
             self._inside(place).mkdir()
 
-    def create_environment(self, content: str, beside: Path) -> None:
+    def create_environment(self, content: str, workdir: Path) -> None:
         (self._work / "environment.yml").write_text(content)
         self._run(
             "Creating the conda environment",
             f"Check the file. It must allow Python {recipe.PYTHON}, as the client has.",
             ["sh", "-c", _CREATE, "sh", f"{_WORK}/environment.yml"],
-            beside,
+            workdir,
         )
         # Apptainer reads these in order, so this one overrides the base's.
         self._inside("/.singularity.d/env/92-dask.sh").write_text(
@@ -118,22 +118,22 @@ class _Folder:
     def pack(self, output: Path) -> None:
         for place in (_INPUT, _WORK):
             self._inside(place).rmdir()
-        # Built aside and renamed, since running workers may have the old one open.
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".image-") as aside:
-            built = Path(aside, output.name)
-            cure = "Is there room? APPTAINER_TMPDIR names another folder to work in."
-            self._apptainer("Packing the image", cure, "build", str(built), str(self._root))
+        # Built under another name and renamed, since running workers may have the old one open.
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".image-") as staging:
+            built = Path(staging, output.name)
+            advice = "Is there room? APPTAINER_TMPDIR names another folder to work in."
+            self._apptainer("Packing the image", advice, "build", str(built), str(self._root))
             built.replace(output)
 
     def _inside(self, path: str) -> Path:
         return self._root / path.lstrip("/")
 
-    def _run(self, doing: str, cure: str, argv: list[str], beside: Path | None = None) -> None:
-        """`beside` is the working directory, so that a file can name its neighbours."""
-        binds = Bind(str(self._work), _WORK, False), Bind(str(beside or self._work), _INPUT, False)
+    def _run(self, step: str, advice: str, argv: list[str], workdir: Path | None = None) -> None:
+        """`workdir` is the working directory, so that a file can refer to others beside it."""
+        binds = Bind(str(self._work), _WORK, False), Bind(str(workdir or self._work), _INPUT, False)
         self._apptainer(
-            doing,
-            cure,
+            step,
+            advice,
             # A site's own mounts have no mount points here, and the user's home would leak in.
             *("exec", "--writable", "--no-mount", "home,cwd,hostfs,bind-paths", "--pwd", _INPUT),
             *(word for bind in binds for word in ("--mount", mount(bind))),
@@ -148,8 +148,8 @@ class _Folder:
             ),
         )
 
-    def _apptainer(self, doing: str, cure: str, *arguments: str) -> None:
-        click.echo(f"{doing}.")
+    def _apptainer(self, step: str, advice: str, *arguments: str) -> None:
+        click.echo(f"{step}.")
         # The user's usual mounts are left out for the same reason as the site's.
         environment = {
             name: value
@@ -158,4 +158,4 @@ class _Folder:
         }
         argv = [self._program, "--silent", *arguments]
         if subprocess.run(argv, stdin=subprocess.DEVNULL, env=environment, check=False).returncode:
-            raise click.ClickException(f"{doing} failed, for the reason above. {cure}")
+            raise click.ClickException(f"{step} failed, for the reason above. {advice}")

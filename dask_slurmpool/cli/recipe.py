@@ -15,8 +15,8 @@ from ..errors import SettingsError
 PYTHON = "{}.{}".format(*sys.version_info)
 # Client and workers cannot work together unless they agree on these.
 _REQUIRED = ("dask", "distributed")
-# These make or carry data that travels between them.
-_ADVISED = ("cloudpickle", "lz4", "msgpack", "numpy", "pandas", "pyarrow", "toolz", "tornado")
+# These serialise or define the data that is sent between them.
+_RECOMMENDED = ("cloudpickle", "lz4", "msgpack", "numpy", "pandas", "pyarrow", "toolz", "tornado")
 
 
 def default_base(conda: bool) -> str:
@@ -24,10 +24,10 @@ def default_base(conda: bool) -> str:
 
 
 def pins(requested: Iterable[str]) -> list[str]:
-    """The client's versions, less the advised ones on which the user has a view."""
+    """The client's versions, except optional ones for which the user has chosen a version."""
     chosen = {_name(line) for line in requested if re.search(r"[=<>@]", line.partition("#")[0])}
     found = []
-    for name in (*_REQUIRED, *(name for name in _ADVISED if name not in chosen)):
+    for name in (*_REQUIRED, *(name for name in _RECOMMENDED if name not in chosen)):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found.append(f"{name}=={importlib.metadata.version(name)}")
     return found

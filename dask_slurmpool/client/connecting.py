@@ -22,7 +22,7 @@ from ..server.keys import pack
 logger = logging.getLogger(__name__)
 
 
-class _Published:
+class _KeyFiles:
     """The key files of this process's open clusters. While there is one, Dask's loader is ours."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class _Published:
             with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as private:
                 json.dump(keys, private)
             Path(private.name).replace(file)
-        except OSError as error:  # a home that is over its quota, as a rule
+        except OSError as error:  # usually a home folder that is over its quota
             logger.warning("Only Client(cluster) can connect: the keys cannot be saved. %s", error)
             return
         self.files.add(file)
@@ -59,7 +59,7 @@ class _Published:
             hook.fallback = None
 
 
-published = _Published()
+published = _KeyFiles()
 
 
 def load(info: dict[str, str]) -> Security | None:

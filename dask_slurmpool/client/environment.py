@@ -28,7 +28,7 @@ _NOT_INHERITED = re.compile(
     rf"|{MARKER}|{'|'.join(THREAD_VARIABLES)}"
 )
 _NOT_SENT = ("scheduler", "shuffle", "jobqueue", "labextension", "distributed.comm.tls")
-# Dask's own modules that take a worker longest to import. If the driver has, it will need them.
+# Dask's own modules that take a worker longest to import. Preloaded if the driver uses them.
 _IMPORTED_IF_USED = ("dask.array", "dask.bag", "dask.dataframe")
 # The limits that people raise for their work, with the option and the unit of `ulimit`.
 _LIMITS = {resource.RLIMIT_NOFILE: ("-n", 1), resource.RLIMIT_STACK: ("-s", 1024)}
@@ -36,8 +36,9 @@ _STATUS = Path("/proc/self/status")
 
 
 def capture(earlier: Driver) -> Driver:
-    """The driver as it is now. Dask settings that were in force earlier are remembered,
-    since people set them in a block around the cluster's creation.
+    """The driver's current state.
+
+    Earlier Dask settings are kept, since people set them in a block around the cluster's creation.
     """
     # Not os.environ.items(), which raises if another thread removes a variable meanwhile.
     variables = {n: v for n in list(os.environ) if (v := os.environ.get(n)) is not None}
@@ -74,7 +75,7 @@ def _umask() -> int:
 
 
 def _changed(config: Mapping[str, Any], defaults: Any, prefix: str) -> dict[str, Any]:
-    """The settings that are not the defaults and can travel as JSON."""
+    """The settings that are not the defaults and can be sent as JSON."""
     found = {}
     for key, value in list(config.items()):  # another thread may be changing it
         default = defaults.get(key, ...) if isinstance(defaults, Mapping) else ...

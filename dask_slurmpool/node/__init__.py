@@ -1,11 +1,18 @@
-"""What runs on a node. It travels there as text, so it imports nothing else of this package.
+"""The code that runs on a node. It is sent there as text, so it imports nothing outside `node`.
 
-lease     holds a connection to the driver, outside any container, and returns when that ends
-boot      the first Python in the container: sets the environment, then loads the modules below
-warm      does the imports, once
-forking   the single-threaded half of the agent, which workers are forked from
-agent     its other half: obeys the driver and has one supervisor for each worker
-supervisor    keeps one worker running
-process   a forked worker as its Nanny sees it
-worker    a forked worker from the inside
+lease       holds a connection to the driver, outside any container, and returns when that ends
+boot        the first Python in the container: sets the environment, then loads the modules below
+protocol    the messages between the driver and the agent
+warm        imports modules once, before any worker is forked
+preload     fills caches once, for the same reason
+entropy     reseeds random number generators after a fork
+keys        TLS keys and contexts
+hardware    maps booked positions to CPUs and GPUs
+network     checks network interfaces
+forking     the agent's single-threaded fork server
+agent       the agent's main process: handles the driver's messages, with a supervisor per worker
+reporting   sends messages and workers' output to the driver
+supervisor  keeps one worker running
+process     a forked worker, as its Nanny sees it
+worker      the code that runs inside a forked worker
 """

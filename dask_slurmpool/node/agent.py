@@ -1,4 +1,4 @@
-"""The agent: import once, then start and stop workers as the driver says, until it stops saying."""
+"""The agent: import once, then start and stop workers on request until the driver disconnects."""
 
 import asyncio
 import json
@@ -21,10 +21,10 @@ from tornado.ioloop import PeriodicCallback
 from . import forking, hardware, keys, network, preload, warm, worker
 from .protocol import AgentConfig
 from .reporting import Reporter, report_now
-from .supervisor import Shared, WorkerSupervisor, make_nannies_fork
+from .supervisor import AgentContext, WorkerSupervisor, make_nannies_fork
 
-# For the Nannies' half alone. Each would measure this same process, and nobody reads the figures.
-_UNMEASURED = {
+# For the Nannies only. Each would measure this same process, and nobody reads the figures.
+_NO_MONITORING = {
     "distributed.admin.system-monitor.disk": False,
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.diagnostics.nvml": False,
@@ -32,26 +32,24 @@ _UNMEASURED = {
 }
 
 
-def main(agent_config: AgentConfig) -> None:
+def main(config: AgentConfig) -> None:
     # From here on, whatever is printed goes to the log and nothing else reads the driver's lines.
     to_driver, from_driver = os.dup(1), os.dup(0)
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
-        warm.import_all(agent_config)
+        warm.import_all(config)
     except warm.StartsThreads as error:
         report_now(to_driver, "threaded", module=str(error))
         os._exit(0)
-    security = keys.unpack(agent_config["keys"])
-    scratch = _claim_scratch()
+    security = keys.unpack(config["keys"])
+    scratch = _lock_scratch_folder()
     temporary_folders, key_arguments = [scratch.dir_path], []
-    if agent_config["command"] and agent_config["keys"]:
-        folder = Path(
-            os.path.expandvars(agent_config["key_directory"] or scratch.dir_path)
-        ).expanduser()
+    if config["command"] and config["keys"]:
+        folder = Path(os.path.expandvars(config["key_directory"] or scratch.dir_path)).expanduser()
         temporary_folders.append(tempfile.mkdtemp(dir=folder))
-        key_arguments = _write_keys(agent_config["keys"], Path(temporary_folders[-1]))
+        key_arguments = _write_keys(config["keys"], Path(temporary_folders[-1]))
     dask.config.set(
         {
             "distributed.client.security-loader": keys.LOADER,
@@ -68,20 +66,20 @@ def main(agent_config: AgentConfig) -> None:
     warm.freeze()
     forker = forking.Forker(entry, temporary_folders)
     make_nannies_fork()
-    dask.config.set(_UNMEASURED)
-    shared = Shared(
-        agent_config,
+    dask.config.set(_NO_MONITORING)
+    context = AgentContext(
+        config,
         forker,
         Reporter(to_driver),
         security,
         scratch.dir_path,
         key_arguments,
-        hardware.cpus_by_neighbourhood(),
+        hardware.cpus_in_topology_order(),
     )
-    asyncio_run(_serve(shared, from_driver, temporary_folders), loop_factory=get_loop_factory())
+    asyncio_run(_serve(context, from_driver, temporary_folders), loop_factory=get_loop_factory())
 
 
-async def _serve(shared: Shared, from_driver: int, temporary_folders: list[str]) -> None:
+async def _serve(context: AgentContext, from_driver: int, temporary_folders: list[str]) -> None:
     loop = asyncio.get_running_loop()
     messages: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
     threading.Thread(
@@ -89,50 +87,49 @@ async def _serve(shared: Shared, from_driver: int, temporary_folders: list[str])
         args=(from_driver, lambda message: loop.call_soon_threadsafe(messages.put_nowait, message)),
         daemon=True,
     ).start()
-    loop.add_reader(
-        shared.forker.socket, forking.clean_up, temporary_folders
-    )  # readable once it is dead
+    # The socket becomes readable when the fork server dies.
+    loop.add_reader(context.forker.socket, forking.clean_up, temporary_folders)
     loop.add_signal_handler(signal.SIGTERM, forking.clean_up, temporary_folders)
     supervisors: dict[str, WorkerSupervisor] = {}
 
-    async def keep(name: str) -> None:
+    async def supervise(name: str) -> None:
         await supervisors[name].run()
         del supervisors[name]
 
-    def check_memory() -> None:  # on one timer: waking costs far more than a check does
+    def check_memory() -> None:  # one timer for all: waking up costs more than a check
         for supervisor in supervisors.values():
             loop.call_soon(supervisor.check_memory)
 
     seconds = parse_timedelta(dask.config.get("distributed.worker.memory.monitor-interval"))
     PeriodicCallback(check_memory, 1000 * seconds).start()
-    shared.report("ready")
+    context.report("ready")
     async with asyncio.TaskGroup() as group:
         while message := await messages.get():
             if message["op"] == "start":
-                _settle_interface(shared, tuple(message["probe"]))
+                _check_interface(context, tuple(message["probe"]))
                 for booking in message["workers"]:
                     supervisors[booking["name"]] = WorkerSupervisor(
-                        shared, booking, message["scheduler"]
+                        context, booking, message["scheduler"]
                     )
-                    group.create_task(keep(booking["name"]))
+                    group.create_task(supervise(booking["name"]))
             elif message["op"] == "flush":
                 for supervisor in supervisors.values():
                     supervisor.output.flush()
-                shared.report("flushed")
+                context.report("flushed")
             elif message["op"] == "list":
                 found = {name: one.running_tasks() for name, one in supervisors.items()}
-                shared.report("running", tasks={n: k for n, k in found.items() if k is not None})
+                context.report("running", tasks={n: k for n, k in found.items() if k is not None})
             elif message["op"] == "stop" and message["name"] in supervisors:
                 supervisors[message["name"]].stop()
         forking.clean_up(temporary_folders)
 
 
-def _settle_interface(shared: Shared, driver: tuple[str, int]) -> None:
-    options = shared.agent_config["options"]
-    if (name := options.get("interface")) and (objection := network.objection_to(name, driver)):
+def _check_interface(context: AgentContext, driver: tuple[str, int]) -> None:
+    options = context.config["options"]
+    if (name := options.get("interface")) and (reason := network.why_unusable(name, driver)):
         del options["interface"]
-        text = f"Workers do not use interface {name!r}: {objection}. They found another route."
-        shared.report("notice", text=text)
+        text = f"Workers do not use interface {name!r}: {reason}. They found another route."
+        context.report("notice", text=text)
 
 
 def _listen(descriptor: int, deliver: Callable[[Any], object]) -> None:
@@ -143,8 +140,8 @@ def _listen(descriptor: int, deliver: Callable[[Any], object]) -> None:
         deliver(None)
 
 
-def _claim_scratch() -> WorkDir:
-    """A locked folder of this agent's own. Dask removes those whose owners have died."""
+def _lock_scratch_folder() -> WorkDir:
+    """Make a locked folder for this agent. Dask removes those whose owners have died."""
     base = os.environ.pop("DASK_SLURMPOOL_SCRATCH", None) or dask.config.get("temporary-directory")
     base = Path(base or tempfile.gettempdir(), "dask-scratch-space")
     try:
@@ -154,7 +151,7 @@ def _claim_scratch() -> WorkDir:
 
 
 def _write_keys(contents: dict[str, Any], folder: Path) -> list[str]:
-    """A user's command takes its keys as files; `folder` is private."""
+    """Write the keys to a private `folder`, since a `worker_command` takes them as files."""
     arguments = []
     for flag, key in ("ca-file", "ca_file"), ("cert", "worker_cert"), ("key", "worker_key"):
         if text := contents[f"tls_{key}"]:

@@ -1,8 +1,8 @@
 """Turn a bare interpreter into the agent, from two lines of JSON on standard input.
 
-The first holds variables. Some are read only as a process starts, so new ones make it start again.
-The second holds the agent's source and its orders.
-This runs on any Python from 3.6, so that it can say that a version is the wrong one.
+The first holds variables. Some are read only at start-up, so the process re-executes itself.
+The second holds the agent's source and its configuration.
+This runs on any Python from 3.6, so that it can report a version mismatch.
 """
 
 import json
@@ -14,7 +14,7 @@ PACKAGE = "dask_slurmpool_node"
 UNUSABLE = 78
 
 
-def take_variables() -> None:
+def apply_variables() -> None:
     # Unbuffered, to leave the second line for the next process.
     first = json.loads(os.fdopen(0, "rb", buffering=0, closefd=False).readline())
     here = "{}.{}".format(*sys.version_info)
@@ -46,5 +46,5 @@ def load() -> None:
 
 if __name__ == "__main__":
     if sys.argv[-1] != "agent":
-        take_variables()
+        apply_variables()
     load()

@@ -18,8 +18,8 @@ _numpy: list[Any] = []
 
 
 @contextlib.contextmanager
-def noting_generators() -> Iterator[None]:
-    """Note the generators that imports in this block leave seeded by the system."""
+def tracking_generators() -> Iterator[None]:
+    """Record the generators that imports in this block seed from the system's entropy."""
     drawn = set()
     original = random.Random.seed
 

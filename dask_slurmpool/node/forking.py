@@ -1,6 +1,6 @@
-"""The half of the agent that workers are forked from. It never has a second thread.
+"""The fork server: the process that workers are forked from. It never has a second thread.
 
-It also outlives the other half for long enough to end every process that they started.
+It outlives the agent's main process for long enough to kill every process that workers started.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from . import entropy
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_DYING_SECONDS = 1
+_EXIT_WAIT_SECONDS = 1
 _SPARE_AFTER_SECONDS = 0.5  # so that it takes no time from the workers that are starting
 _libc = ctypes.CDLL(None)
 
@@ -31,7 +31,7 @@ Entry = Callable[[Connection, int, int], None]
 
 
 class Forker:
-    """Forks a process on request, and runs `entry(channel, output, running)` in it."""
+    """The client of the fork server. Each new process runs `entry(channel, output, running)`."""
 
     def __init__(self, entry: Entry, temporary_folders: Sequence[str]) -> None:
         self.socket, theirs = socket.socketpair()
@@ -47,20 +47,20 @@ class Forker:
 
     def fork(self, output: int, running: int) -> Connection:
         """The channel to a new process. It yields ("pid", n) first and ("exit", code) last."""
-        ours, self._spare = self._spare or self._ask(), None
+        ours, self._spare = self._spare or self._request_fork(), None
         with ours:
             try:
                 socket.send_fds(ours, [b"f"], [output, running])
             except BrokenPipeError:  # something killed the spare
                 return self.fork(output, running)
-            asyncio.get_running_loop().call_later(_SPARE_AFTER_SECONDS, self._keep_spare)
+            asyncio.get_running_loop().call_later(_SPARE_AFTER_SECONDS, self._prefork)
             return Connection(ours.detach())
 
-    def _keep_spare(self) -> None:
-        """Forking is a quarter of a lone worker's start, so the next is forked ahead."""
-        self._spare = self._spare or self._ask()
+    def _prefork(self) -> None:
+        """Forking is a quarter of a lone worker's start, so the next is forked in advance."""
+        self._spare = self._spare or self._request_fork()
 
-    def _ask(self) -> socket.socket:
+    def _request_fork(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self.socket, [b"f"], [theirs.fileno()])
@@ -77,13 +77,13 @@ def clean_up(temporary_folders: Sequence[str]) -> NoReturn:
     for folder in temporary_folders:
         shutil.rmtree(folder, ignore_errors=True)
     # Slurm sleeps for a second if a step's task ends before the rest of its processes.
-    psutil.wait_procs(descendants, _DYING_SECONDS)
+    psutil.wait_procs(descendants, _EXIT_WAIT_SECONDS)
     os._exit(0)
 
 
 def _serve(requests: socket.socket, entry: Entry) -> None:
     os.setsid()
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that what a task leaves behind stays a descendant
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that tasks' orphaned processes stay descendants
     signals, wakeup = socket.socketpair()
     wakeup.setblocking(False)
     signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
@@ -106,11 +106,11 @@ def _serve(requests: socket.socket, entry: Entry) -> None:
                     inherited.close()
                 for other in channels.values():
                     other.close()
-                _become(entry, channel)
+                _run_child(entry, channel)
             channels[pid] = channel
 
 
-def _become(entry: Entry, channel: Connection) -> NoReturn:
+def _run_child(entry: Entry, channel: Connection) -> NoReturn:
     code = 1
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -121,7 +121,7 @@ def _become(entry: Entry, channel: Connection) -> NoReturn:
         entropy.reseed()
         with socket.socket(fileno=os.dup(channel.fileno())) as same:
             descriptors = socket.recv_fds(same, 1, 2)[1]
-        if descriptors:  # none come to a spare whose agent has ended
+        if descriptors:  # a spare process gets none if the agent ends first
             entry(channel, *descriptors)
         code = 0
     except BaseException:
@@ -138,7 +138,7 @@ def _reap(channels: dict[int, Connection]) -> None:
             pid, status = ended
             if channel := channels.pop(pid, None):
                 with contextlib.suppress(OSError):
-                    os.killpg(pid, signal.SIGKILL)  # its tasks' children go with it
+                    os.killpg(pid, signal.SIGKILL)  # also kill its tasks' children
                 with channel, contextlib.suppress(OSError):
                     channel.send(("exit", os.waitstatus_to_exitcode(status)))
 

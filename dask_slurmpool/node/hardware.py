@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-def cpus_by_neighbourhood() -> list[int]:
+def cpus_in_topology_order() -> list[int]:
     """The affinity mask, ordered so that a core's threads and a socket's cores are adjacent."""
 
-    def place(cpu: int) -> tuple[int, ...]:
+    def position(cpu: int) -> tuple[int, ...]:
         topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
         files = topology / "physical_package_id", topology / "core_id"
         return (*(int(file.read_text()) for file in files if file.exists()), cpu)
 
-    return sorted(os.sched_getaffinity(0), key=place) if hasattr(os, "sched_getaffinity") else []
+    return sorted(os.sched_getaffinity(0), key=position) if hasattr(os, "sched_getaffinity") else []
 
 
 def cpus_for(booked: Sequence[int], mask: Sequence[int], cores: int, whole_node: bool) -> list[int]:

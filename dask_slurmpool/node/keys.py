@@ -1,4 +1,4 @@
-"""A cluster's TLS keys in use, on nodes and in the driver alike."""
+"""TLS contexts made from a cluster's keys, for both nodes and the driver."""
 
 import contextlib
 import functools
@@ -35,12 +35,16 @@ def _clearing_errors(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Socket(ssl.SSLSocket):
+    """A TLS socket that clears OpenSSL's error queue after a failed system call."""
+
     read = _clearing_errors(ssl.SSLSocket.read)
     send = _clearing_errors(ssl.SSLSocket.send)
     do_handshake = _clearing_errors(ssl.SSLSocket.do_handshake)
 
 
 class _Hardened(Security):
+    """Dask's `Security`, with cached contexts whose sockets are `_Socket`."""
+
     tls_min_version: ssl.TLSVersion
     tls_max_version: ssl.TLSVersion | None
 
@@ -54,8 +58,8 @@ class _Hardened(Security):
 
 
 @functools.lru_cache(maxsize=8)  # so that workers inherit theirs from the agent
-def _context(tls: tuple[Any, ...], purpose: ssl.Purpose, least: Any, most: Any) -> Any:
-    plain = Security(tls_min_version=least, tls_max_version=most)
+def _context(tls: tuple[Any, ...], purpose: ssl.Purpose, min_version: Any, max_version: Any) -> Any:
+    plain = Security(tls_min_version=min_version, tls_max_version=max_version)
     if context := plain._get_tls_context(dict(tls), purpose):
         context.sslsocket_class = _Socket
         if purpose == ssl.Purpose.CLIENT_AUTH:

@@ -15,7 +15,7 @@ def interfaces() -> dict[str, list[str]]:
     }
 
 
-def objection_to(interface: str, driver: tuple[str, int]) -> str | None:
+def why_unusable(interface: str, driver: tuple[str, int]) -> str | None:
     """Why workers cannot listen on `interface`; None if they can."""
     here = interfaces()
     if not here.get(interface):

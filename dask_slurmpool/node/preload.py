@@ -1,4 +1,4 @@
-"""Go once through a worker's first steps, so that the caches that they fill are shared.
+"""Run a worker's first steps once before forking, so that all workers share the filled caches.
 
 A worker that filled them itself would spend time on it, and copy every page that it touched.
 """
@@ -18,18 +18,18 @@ from distributed.http.routing import RoutingApplication
 from distributed.http.utils import get_handlers
 from distributed.security import Security
 
-_TALK_SECONDS = 1
+_ECHO_SECONDS = 1
 _PLAIN: tuple[object, ...] = ("", b"", 0, 0.0, False, None, [], (), {}, set())
 _ABSTRACT = (abc.Mapping, abc.MutableMapping, abc.Sequence, abc.Set, abc.Awaitable)
 
 
 def fill_caches(security: Security) -> None:
     """Call it after the last import: a new abstract class empties the caches of all the others."""
-    with contextlib.suppress(Exception):  # a worker that meets the same trouble will report it
+    with contextlib.suppress(Exception):  # a worker that hits the same error will report it
         routes()
         index_modules()
         asyncio.run(talk(security))
-    # An abstract class's first "no" for a type comes from visiting all of its subclasses.
+    # An abstract class's first negative `isinstance` for a type visits all of its subclasses.
     for example, abstract in itertools.product(_PLAIN, _ABSTRACT):
         isinstance(example, abstract)
 
@@ -62,7 +62,7 @@ async def talk(security: Security) -> None:
     arguments = security.get_connection_args("worker")
     address = f"{'tls' if arguments['ssl_context'] else 'tcp'}://127.0.0.1:0"
     async with (
-        asyncio.timeout(_TALK_SECONDS),
+        asyncio.timeout(_ECHO_SECONDS),
         listen(address, echo, deserialize=False, **security.get_listen_args("worker")) as listener,
     ):
         comm = await connect(listener.contact_address, deserialize=False, **arguments)

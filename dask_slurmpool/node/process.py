@@ -1,7 +1,7 @@
 """A forked worker as its Nanny sees it.
 
 Dask's own `WorkerProcess` starts an interpreter, with three threads and two queues to watch it.
-`ForkedProcess` answers the same calls with a fork and one socket.
+`ForkedProcess` implements the same interface with a fork and one socket.
 """
 
 import asyncio
@@ -26,9 +26,11 @@ _READ_ATTEMPTS = 5
 
 @dataclass(frozen=True)
 class Exit:
+    """How a worker's process ended, and what it was running at the time."""
+
     code: int
-    asked: bool
-    lived: float
+    stop_requested: bool
+    uptime: float
     address: str | None
     running: list[str]
     over_memory: bool
@@ -37,7 +39,7 @@ class Exit:
     @property
     def suspects(self) -> list[str] | None:
         """The tasks that may have caused it. None means any that the worker had been given."""
-        if self.asked:
+        if self.stop_requested:
             # A task that holds the GIL would otherwise get one worker after another restarted.
             return self.running if self.unresponsive else []
         from_outside = -self.code in (signal.SIGKILL, signal.SIGTERM) and not self.over_memory
@@ -52,13 +54,13 @@ class Exit:
         return f"exited with status {self.code}"
 
 
-class Handle:
-    """One life of the process. The Nanny's memory monitor kills through this."""
+class ProcessHandle:
+    """One run of a worker's process. The Nanny's memory monitor kills it through this."""
 
     def __init__(self) -> None:
         self.pid: int | None = None
-        self.asked = self.answered = self.over_memory = False
-        self.born = time.monotonic()
+        self.stop_requested = self.stop_acknowledged = self.over_memory = False
+        self.started_at = time.monotonic()
         self.started: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.Event()
 
@@ -76,6 +78,8 @@ class Handle:
 
 
 class ForkedProcess:
+    """Replaces Dask's `WorkerProcess`: starts, watches and stops one worker's process."""
+
     def __init__(
         self,
         forker: Forker,
@@ -83,13 +87,9 @@ class ForkedProcess:
         spawn_args: Callable[[], SpawnArgs],
         on_exit: Callable[[Exit], None],
     ) -> None:
-        self._forker, self._output, self._spawn_args, self._on_exit = (
-            forker,
-            output,
-            spawn_args,
-            on_exit,
-        )
-        self.process: Handle | None = None
+        self._forker, self._output = forker, output
+        self._spawn_args, self._on_exit = spawn_args, on_exit
+        self.process: ProcessHandle | None = None
         self.worker_address: str | None = None
         self.worker_dir: str | None = None
 
@@ -112,51 +112,51 @@ class ForkedProcess:
     async def start(self) -> Status:
         return await asyncio.shield(self.spawn().started)
 
-    def spawn(self) -> Handle:
+    def spawn(self) -> ProcessHandle:
         """Start the process unless it runs, without waiting for the worker in it."""
         if self.process is None:
             self._running = tempfile.TemporaryFile()  # noqa: SIM115
             self._channel = self._forker.fork(self._output, self._running.fileno())
-            self.process = Handle()
-            asyncio.get_running_loop().add_reader(self._channel, self._hear, self.process)
+            self.process = ProcessHandle()
+            asyncio.get_running_loop().add_reader(self._channel, self._on_message, self.process)
             self._channel.send(self._spawn_args())
         return self.process
 
     async def kill(self, timeout: float = 5, executor_wait: bool = True, reason: str = "") -> None:
         if (handle := self.process) is None:
             return
-        if not handle.asked and handle.started.done() and self.worker_address:
-            handle.asked = True
+        if not handle.stop_requested and handle.started.done() and self.worker_address:
+            handle.stop_requested = True
             with contextlib.suppress(OSError):
                 self._channel.send(
                     {"timeout": timeout * 0.8, "executor_wait": executor_wait, "reason": reason}
                 )
-        elif not handle.asked:
-            handle.asked = True
+        elif not handle.stop_requested:
+            handle.stop_requested = True
             handle.send(signal.SIGTERM)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(handle.ended.wait(), timeout * 0.8)
         handle.kill()
         await handle.ended.wait()
 
-    def _hear(self, handle: Handle) -> None:
+    def _on_message(self, handle: ProcessHandle) -> None:
         try:
             what, value = self._channel.recv()
         except (EOFError, OSError):
             what, value = "exit", -signal.SIGKILL
         if what == "pid":
             handle.pid = value
-            if handle.asked:
+            if handle.stop_requested:
                 handle.kill()
         elif what == "started":
             self.worker_address, self.worker_dir = value
             handle.started.set_result(Status.running)
         elif what == "stopping":
-            handle.answered = True
+            handle.stop_acknowledged = True
         else:
-            self._bury(handle, value, self._channel)
+            self._handle_exit(handle, value, self._channel)
 
-    def _bury(self, handle: Handle, code: int, channel: Connection) -> None:
+    def _handle_exit(self, handle: ProcessHandle, code: int, channel: Connection) -> None:
         loop = asyncio.get_running_loop()
         loop.remove_reader(channel)
         with channel, self._running:
@@ -168,8 +168,18 @@ class ForkedProcess:
         if not handle.started.done():
             handle.started.set_result(Status.failed)
         handle.ended.set()
-        lived = time.monotonic() - handle.born
-        unresponsive = handle.asked and not handle.answered and code == -signal.SIGKILL
+        uptime = time.monotonic() - handle.started_at
+        unresponsive = (
+            handle.stop_requested and not handle.stop_acknowledged and code == -signal.SIGKILL
+        )
         self._on_exit(
-            Exit(code, handle.asked, lived, address, running, handle.over_memory, unresponsive)
+            Exit(
+                code,
+                handle.stop_requested,
+                uptime,
+                address,
+                running,
+                handle.over_memory,
+                unresponsive,
+            )
         )

@@ -1,4 +1,4 @@
-"""What the driver and an agent say to each other: one JSON object a line.
+"""The messages between the driver and an agent: one JSON object per line.
 
 To the agent:    start (workers, scheduler, probe), stop (name), flush, list
 To the driver:   ready, threaded (module), notice (text), output (name, text),
@@ -9,12 +9,12 @@ To the driver:   ready, threaded (module), notice (text), output (name, text),
 import json
 from typing import Any, TypedDict
 
-# Login scripts write to standard output too; this tells the agent's lines from theirs.
+# Login scripts write to standard output too; this prefix marks the agent's lines.
 MARK = b"\x1edask-slurmpool "
 
 
 class AgentConfig(TypedDict):
-    """What holds for every worker of one agent."""
+    """The settings that all the workers of one agent share."""
 
     distributed: str  # the client's version
     config: dict[str, Any]  # Dask's settings, where they are not the defaults
@@ -35,7 +35,7 @@ class AgentConfig(TypedDict):
 
 
 class Booking(TypedDict):
-    """One worker. Cores and GPUs are positions in what the allocation has on the node."""
+    """One worker's resources. Cores and GPUs are indices into the allocation's on the node."""
 
     name: str
     threads: int

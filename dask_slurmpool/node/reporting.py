@@ -1,4 +1,4 @@
-"""The agent's way to the driver. A driver that does not read never blocks a worker."""
+"""Send the agent's messages to the driver. A driver that does not read never blocks a worker."""
 
 import asyncio
 import contextlib
@@ -18,14 +18,14 @@ def report_now(descriptor: int, op: str, **fields: Any) -> None:
 
 
 class Reporter:
-    """Writes from its own thread, which alone waits when the driver is busy."""
+    """Sends messages from its own thread, so that only that thread waits for a busy driver."""
 
     def __init__(self, descriptor: int) -> None:
         self._queue: queue.SimpleQueue[tuple[str, dict[str, Any]]] = queue.SimpleQueue()
         threading.Thread(target=self._write, args=(descriptor,), daemon=True).start()
 
     @property
-    def behind(self) -> bool:
+    def backlogged(self) -> bool:
         return self._queue.qsize() > 256
 
     def __call__(self, op: str, **fields: Any) -> None:
@@ -39,7 +39,7 @@ class Reporter:
 
 
 class Output:
-    """What one worker prints. Of each half second's worth, the last `limit` bytes are sent."""
+    """Forwards one worker's output: at most the last `limit` bytes of each half second."""
 
     def __init__(self, name: str, limit: int, report: Reporter) -> None:
         self._name, self._limit, self._report = name, limit, report
@@ -77,11 +77,11 @@ class Output:
 
     def _send_soon(self) -> None:
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._on_time)
+            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._on_timer)
 
-    def _on_time(self) -> None:
+    def _on_timer(self) -> None:
         self._timer = None
-        self._send_soon() if self._report.behind else self._send()
+        self._send_soon() if self._report.backlogged else self._send()
 
     def _send(self) -> None:
         gap = f"[{self._dropped} bytes of output left out]\n" if self._dropped else ""

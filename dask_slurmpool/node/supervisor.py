@@ -1,4 +1,4 @@
-"""Keep one worker running until it is stopped: under a Nanny, bare, or as a user's command."""
+"""Keep one worker running until it is stopped: under a Nanny, without one, or as a command."""
 
 import asyncio
 import contextlib
@@ -28,19 +28,19 @@ from .worker import SpawnArgs
 
 _STOP_SECONDS = 2.5
 # Slurm signals a job's processes one by one. Waiting lets the signal reach the agent too, so
-# that the end of a job is never reported as a task's doing.
+# that the end of a job is never reported as caused by a task.
 _CRASH_REPORT_SECONDS = 0.2
-# A worker that dies idle and young, this many times in a row, is given up.
-_CRASHES = 5
-_YOUNG_SECONDS = 5
+# A worker is not restarted once it has crashed this many times in a row, idle and soon after start.
+_MAX_CRASHES = 5
+_EARLY_CRASH_SECONDS = 5
 _NANNY_ONLY = ("port", "preload_nanny")
 
 
 @dataclass(frozen=True)
-class Shared:
+class AgentContext:
     """What the workers of one agent have in common."""
 
-    agent_config: AgentConfig
+    config: AgentConfig
     forker: Forker
     report: Reporter
     security: Security
@@ -50,17 +50,19 @@ class Shared:
 
 
 class WorkerSupervisor:
-    def __init__(self, shared: Shared, booking: Booking, scheduler: str) -> None:
-        self._shared, self._booking, self._scheduler = shared, booking, scheduler
-        self.output = Output(booking["name"], shared.agent_config["output_limit"], shared.report)
+    """Runs one worker until it is stopped or keeps crashing, and reports each exit."""
+
+    def __init__(self, context: AgentContext, booking: Booking, scheduler: str) -> None:
+        self._context, self._booking, self._scheduler = context, booking, scheduler
+        self.output = Output(booking["name"], context.config["output_limit"], context.report)
         self.check_memory: Callable[[], object] = lambda: None  # the agent calls it regularly
-        self._over = asyncio.Event()
+        self._stopping = asyncio.Event()
         self._crashes = 0
         self._error: str | None = None
         self._process: ForkedProcess | None = None
 
     def stop(self) -> None:
-        self._over.set()
+        self._stopping.set()
 
     def running_tasks(self) -> list[str] | None:
         """The keys of the tasks that the worker is running. None while it has no process."""
@@ -68,20 +70,17 @@ class WorkerSupervisor:
         return process.running_tasks() if process and process.is_alive() else None
 
     async def run(self) -> None:
-        agent_config = self._shared.agent_config
+        config = self._context.config
+        under_nanny = config["nanny"] and not config["command"]
         try:
-            await (
-                self._run_nanny()
-                if agent_config["nanny"] and not agent_config["command"]
-                else self._run()
-            )
+            await (self._run_nanny() if under_nanny else self._run())
         except Exception as error:
-            if self._error is None and not self._over.is_set():
+            if self._error is None and not self._stopping.is_set():
                 self.output.note(traceback.format_exc())
                 self._error = f"could not start: {error.__cause__ or error}"
         self.output.close()
-        name, retryable = self._booking["name"], self._crashes < _CRASHES
-        self._shared.report("ended", name=name, error=self._error, retryable=retryable)
+        name, retryable = self._booking["name"], self._crashes < _MAX_CRASHES
+        self._context.report("ended", name=name, error=self._error, retryable=retryable)
 
     async def _run_nanny(self) -> None:
         nanny: Nanny = _Nanny(self, **self._options())
@@ -90,17 +89,17 @@ class WorkerSupervisor:
         if monitor := nanny.periodic_callbacks.pop("memory_monitor", None):
             self.check_memory = monitor.callback
 
-        async def live() -> None:
+        async def serve() -> None:
             await nanny
             await nanny.finished()
 
-        living, over = asyncio.create_task(live()), asyncio.create_task(self._over.wait())
-        await asyncio.wait([living, over], return_when=asyncio.FIRST_COMPLETED)
-        over.cancel()
-        living.cancel()
+        serving, stopping = asyncio.create_task(serve()), asyncio.create_task(self._stopping.wait())
+        await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        serving.cancel()
         try:
             with contextlib.suppress(asyncio.CancelledError):
-                await living
+                await serving
         finally:
             if nanny.status == Status.running:
                 # A worker that is closing by itself calls its Nanny, which must still listen.
@@ -111,15 +110,15 @@ class WorkerSupervisor:
     async def _run(self) -> None:
         make: functools.partial[Worker] | list[str]
         env: dict[str, str] = {}
-        if self._shared.agent_config["command"]:
+        if self._context.config["command"]:
             make, env = self._command()
         else:
             options = {k: v for k, v in self._options().items() if k not in _NANNY_ONLY}
             options["port"] = options.pop("worker_port", None)
             make = functools.partial(options.pop("worker_class"), **options)
-        process = self.process(make, env, lambda _: self._over.set())
+        process = self.process(make, env, lambda _: self._stopping.set())
         process.spawn()  # not in a task, which an early stop would get ahead of
-        await self._over.wait()
+        await self._stopping.wait()
         await process.kill(_STOP_SECONDS, reason="slurmpool-stop")
 
     def process(
@@ -128,42 +127,45 @@ class WorkerSupervisor:
         env: dict[str, str],
         on_exit: Callable[[int], None],
     ) -> ForkedProcess:
-        shared, agent_config = self._shared, self._shared.agent_config
-        gpus = hardware.gpu_variables(self._booking["gpus"], agent_config["gpu_ids"])
+        context, config = self._context, self._context.config
+        gpus = hardware.gpu_variables(self._booking["gpus"], config["gpu_ids"])
         cpus = hardware.cpus_for(
-            self._booking["cores"], shared.cpus, agent_config["cores"], agent_config["whole_node"]
+            self._booking["cores"], context.cpus, config["cores"], config["whole_node"]
         )
 
-        def spawn_args() -> SpawnArgs:  # a Nanny's plugins change `env` and the path between lives
-            return SpawnArgs(gpus | env, cpus, sys.path, agent_config["late_imports"], make)
+        # A function, since Nanny plugins may change `env` and the path before a restart.
+        def spawn_args() -> SpawnArgs:
+            return SpawnArgs(gpus | env, cpus, sys.path, config["late_imports"], make)
 
-        def exited(how: Exit) -> None:
-            self._judge(how)
-            on_exit(how.code)
+        def exited(outcome: Exit) -> None:
+            self._record_exit(outcome)
+            on_exit(outcome.code)
 
-        self._process = ForkedProcess(shared.forker, self.output.descriptor, spawn_args, exited)
+        self._process = ForkedProcess(context.forker, self.output.descriptor, spawn_args, exited)
         return self._process
 
-    def _judge(self, how: Exit) -> None:
-        if how.address:
-            verdict = {
+    def _record_exit(self, outcome: Exit) -> None:
+        if outcome.address:
+            details = {
                 "name": self._booking["name"],
-                "address": how.address,
-                "suspects": how.suspects,
+                "address": outcome.address,
+                "suspects": outcome.suspects,
             }
-            report = functools.partial(self._shared.report, "died", **verdict)
+            report = functools.partial(self._context.report, "died", **details)
             asyncio.get_running_loop().call_later(_CRASH_REPORT_SECONDS, report)
-        if how.asked:
+        if outcome.stop_requested:
             return
-        self.output.note(f"The worker {how}.")
-        crashed = how.code != 0 and not how.running and how.lived < _YOUNG_SECONDS
+        self.output.note(f"The worker {outcome}.")
+        crashed = (
+            outcome.code != 0 and not outcome.running and outcome.uptime < _EARLY_CRASH_SECONDS
+        )
         self._crashes = self._crashes + 1 if crashed else 0
-        if not how.address:
-            self._error = str(how)
-        elif self._crashes >= _CRASHES:
-            self._error = f"{how} within seconds of its start, {_CRASHES} times in a row"
+        if not outcome.address:
+            self._error = str(outcome)
+        elif self._crashes >= _MAX_CRASHES:
+            self._error = f"{outcome} within seconds of its start, {_MAX_CRASHES} times in a row"
         if self._error:
-            self._over.set()
+            self._stopping.set()
 
     def _resources(self) -> dict[str, float]:
         configured: dict[str, float] = dask.config.get("distributed.worker.resources")
@@ -176,27 +178,27 @@ class WorkerSupervisor:
             "nthreads": self._booking["threads"],
             "memory_limit": self._booking["memory"],
             "resources": self._resources(),
-            "security": self._shared.security,
-            "local_directory": self._shared.scratch,
+            "security": self._context.security,
+            "local_directory": self._context.scratch,
             "dashboard_address": "127.0.0.1:0",
-            **self._shared.agent_config["options"],
+            **self._context.config["options"],
         }
         options["worker_class"] = import_term(options.get("worker_class", "distributed.Worker"))
         return options
 
     def _command(self) -> tuple[list[str], dict[str, str]]:
-        module, *extra = self._shared.agent_config["command"] or []
-        booking, options = self._booking, self._shared.agent_config["options"]
+        module, *extra = self._context.config["command"] or []
+        booking, options = self._booking, self._context.config["options"]
         arguments = [
             *("-m", module, self._scheduler, "--name", booking["name"]),
             *("--nthreads", str(booking["threads"]), "--memory-limit", str(booking["memory"])),
-            *("--local-directory", self._shared.scratch, "--dashboard-address", "127.0.0.1:0"),
+            *("--local-directory", self._context.scratch, "--dashboard-address", "127.0.0.1:0"),
             *(f"--{k.replace('_', '-')}={v}" for k, v in options.items()),
-            *self._shared.key_arguments,
+            *self._context.key_arguments,
             *extra,
         ]
         config = dask.config.merge(
-            self._shared.agent_config["config"],
+            self._context.config["config"],
             {"distributed": {"worker": {"resources": self._resources()}}},
         )
         # The driver's security loader would make every `Client` fail where it cannot be imported.
@@ -230,7 +232,7 @@ _instantiating: ContextVar[_Nanny] = ContextVar("instantiating")
 
 
 def make_nannies_fork() -> None:
-    """Call it once, after the forker has started, so that workers keep Dask's own class."""
+    """Call it once, after the fork server has started, so that workers keep Dask's own class."""
     distributed.nanny.WorkerProcess = _forked_process  # type: ignore[misc, assignment]
 
 

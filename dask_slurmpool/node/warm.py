@@ -30,40 +30,40 @@ class StartsThreads(Exception):
     """Importing this module left a thread running, which makes forking unsafe."""
 
 
-def give_up(reason: str) -> NoReturn:
-    """End the agent for a reason that trying again cannot mend."""
+def exit_unusable(reason: str) -> NoReturn:
+    """End the agent for a reason that a retry cannot fix."""
     print(reason, file=sys.stderr, flush=True)
     os._exit(UNUSABLE)
 
 
-def configure(agent_config: AgentConfig) -> None:
-    """Take on the driver's import path and Dask settings."""
-    gc.disable()  # imports make no garbage worth the search; `freeze` turns it on again
+def configure(config: AgentConfig) -> None:
+    """Apply the driver's import path and Dask settings."""
+    gc.disable()  # imports leave little to collect; `freeze` turns it on again
     os.environ.pop("DASKSLURMPOOL_KEYS", None)  # srun and the local site pass on every variable
-    own = [entry for entry in sys.path if entry and entry not in agent_config["path"]]
-    sys.path[:] = [os.getcwd(), *agent_config["path"], *own]  # noqa: PTH109
+    own = [entry for entry in sys.path if entry and entry not in config["path"]]
+    sys.path[:] = [os.getcwd(), *config["path"], *own]  # noqa: PTH109
     try:
         import dask.config
 
-        dask.config.update(dask.config.config, agent_config["config"])
-        set_here = {k: v for k, v in os.environ.items() if agent_config["inherited"].get(k) != v}
+        dask.config.update(dask.config.config, config["config"])
+        set_here = {k: v for k, v in os.environ.items() if config["inherited"].get(k) != v}
         dask.config.update(dask.config.config, dask.config.collect_env(set_here))
-        with entropy.noting_generators():
+        with entropy.tracking_generators():
             import distributed
     except ImportError as error:
-        give_up(f"{sys.executable} cannot run Dask: {error}. Install `distributed` there.")
-    if distributed.__version__.split(".")[:2] != agent_config["distributed"].split(".")[:2]:
-        give_up(
+        exit_unusable(f"{sys.executable} cannot run Dask: {error}. Install `distributed` there.")
+    if distributed.__version__.split(".")[:2] != config["distributed"].split(".")[:2]:
+        exit_unusable(
             f"{sys.executable} has distributed {distributed.__version__}, but the client has "
-            f"{agent_config['distributed']}. Use a `python` or an `image` with that version."
+            f"{config['distributed']}. Use a `python` or an `image` with that version."
         )
 
 
-def import_all(agent_config: AgentConfig) -> None:
+def import_all(config: AgentConfig) -> None:
     import dask.config
     from distributed.versions import get_versions
 
-    with entropy.noting_generators():
+    with entropy.tracking_generators():
         for name in (*_WORKER_IMPORTS, *dask.config.get("distributed.worker.http.routes")):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
@@ -71,12 +71,14 @@ def import_all(agent_config: AgentConfig) -> None:
             if importlib.util.find_spec(name) is None:
                 sys.modules[name] = None  # type: ignore[assignment]
         threads = _threads()
-        for name in (*agent_config["optional_imports"], *agent_config["imports"]):
+        for name in (*config["optional_imports"], *config["imports"]):
             try:
                 importlib.import_module(name)
             except Exception:
-                if name in agent_config["imports"]:
-                    give_up(f"{traceback.format_exc()}`imports` names {name!r}, which failed.")
+                if name in config["imports"]:
+                    exit_unusable(
+                        f"{traceback.format_exc()}`imports` names {name!r}, which failed."
+                    )
             if _threads() > threads and _threads_after_a_fork() > threads:
                 raise StartsThreads(name)
     get_versions()

@@ -1,4 +1,4 @@
-"""A worker, from the moment that it is forked."""
+"""The code that runs inside a forked worker."""
 
 import asyncio
 import importlib
@@ -39,7 +39,7 @@ class SpawnArgs:
 
 
 class RunningTasks(WorkerPlugin):
-    """Keeps the running tasks' keys in a file, where the agent can read them after a crash."""
+    """Keeps the running tasks' keys in a file, which the agent can read even after a crash."""
 
     name = "slurmpool-running-tasks"
 
@@ -49,7 +49,7 @@ class RunningTasks(WorkerPlugin):
         self._profiler: PeriodicCallback | None = None
 
     def setup(self, worker: Worker) -> None:
-        """Dask's profiler wakes a hundred times a second. Here it rests while no task runs."""
+        """Dask's profiler wakes a hundred times a second. Stop it while no task runs."""
         if profiler := worker.periodic_callbacks.get("profile"):
             self._profiler = profiler
             profiler.callback = lambda: worker.trigger_profile() if self._keys else profiler.stop()
@@ -64,13 +64,13 @@ class RunningTasks(WorkerPlugin):
         os.pwrite(self._file, f"[{','.join(self._keys.values())}]\n".encode(), 0)
 
 
-class GiveUpPlace(WorkerPlugin):
-    """A task that secedes gives up its kind's resource along with its thread.
+class ReleaseOnSecede(WorkerPlugin):
+    """Makes a task that secedes release its kind's resource along with its thread.
 
     Otherwise tasks that wait for tasks of their own kind would fill the worker, and wait for ever.
     """
 
-    name = "slurmpool-give-up-place"
+    name = "slurmpool-release-on-secede"
 
     def setup(self, worker: Worker) -> None:
         self._worker, self._kind = worker, str(worker.name).rpartition("-")[0]
@@ -88,7 +88,7 @@ class GiveUpPlace(WorkerPlugin):
 
 
 class _TolerantPickle:
-    """Turns a task that cannot be unpickled here into one that raises why.
+    """Turns a task that cannot be unpickled here into one that raises that error.
 
     Dask would close the worker instead, and then the next. A module that the image lacks is the
     usual cause.
@@ -133,7 +133,7 @@ def main(channel: Connection, output: int, running: int) -> None:
 async def _run(make: partial[Worker], channel: Connection, running: int) -> None:
     loop = asyncio.get_running_loop()
     worker = make(
-        plugins=(RunningTasks(running), GiveUpPlace()),
+        plugins=(RunningTasks(running), ReleaseOnSecede()),
         security=keys.hardened(make.keywords["security"]),
     )
 

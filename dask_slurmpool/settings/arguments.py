@@ -23,7 +23,7 @@ from . import directives, scheduler, values, worker_args
 COMMANDS = ("salloc", "sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo", "apptainer")
 DASK_WORKER = "distributed.cli.dask_worker"
 MOST_CORES = 100_000
-_OURS = "slurmpool"
+_OWN_SECTION = "slurmpool"
 _RENAMED = {
     "project": "account",
     "extra": "worker_extra_args",
@@ -31,7 +31,7 @@ _RENAMED = {
     "job_extra": "job_extra_directives",
     "header_skip": "job_directives_skip",
 }
-_ELSEWHERE = {
+_UNSUPPORTED = {
     "dashboard_address": "pass it as scheduler_options={'dashboard_address': ...}",
     "host": "pass it as scheduler_options={'host': ...}",
     "job_cls": "the pool makes its own jobs. To wrap Slurm's commands, use `commands`",
@@ -86,6 +86,8 @@ def _setting(reader: Callable[[Any], Any], default: Any = None) -> Any:
 
 @dataclass(frozen=True, repr=False)
 class Arguments:
+    """Every setting of a cluster, each checked on its own."""
+
     # One group of workers, as in dask-jobqueue.
     cores: int | None = _setting(values.whole(1, MOST_CORES))
     memory: int | None = _setting(values.memory)
@@ -149,23 +151,27 @@ class Arguments:
 _READERS = {field.name: field.metadata["reader"] for field in dataclasses.fields(Arguments)}
 
 
-def gather(given: Mapping[str, Any], config_name: str | None = None) -> Arguments:
+def collect_arguments(given: Mapping[str, Any], config_name: str | None = None) -> Arguments:
     """An argument wins over `jobqueue.<config_name>`, and that over `jobqueue.slurmpool`.
 
     Without a `config_name`, `jobqueue.slurm` is read last.
     """
-    for name in given.keys() & _ELSEWHERE:
+    for name in given.keys() & _UNSUPPORTED:
         if given[name] is not None:
-            raise SettingsError(f"{name} cannot apply: {_ELSEWHERE[name]}.")
-    _refuse_unknown(given.keys() - _ELSEWHERE, "argument")
+            raise SettingsError(f"{name} cannot apply: {_UNSUPPORTED[name]}.")
+    _refuse_unknown(given.keys() - _UNSUPPORTED, "argument")
     _refuse_misplaced(config_name)
-    sections = ["slurm", _OURS] if config_name in (None, "slurm") else [_OURS, str(config_name)]
+    sections = (
+        ["slurm", _OWN_SECTION]
+        if config_name in (None, "slurm")
+        else [_OWN_SECTION, str(config_name)]
+    )
     found: dict[str, tuple[str, Any]] = {}
     for section in sections:
         found |= _named(_section(section, config_name), f"jobqueue.{section}.")
     found |= _named(given, "")
     if "kinds" in found and all(_is_empty(given.get(name)) for name in ("cores", "memory")):
-        # A site's usual group of workers is no kind of this cluster.
+        # Ignore the site's default worker size, which would add a kind that nobody asked for.
         found = {k: v for k, v in found.items() if k in given or k not in _GROUP}
     checked = {}
     for name, (label, value) in found.items():
@@ -191,34 +197,38 @@ def _section(name: str, config_name: str | None) -> dict[str, Any]:
     settings = {str(key).replace("-", "_"): value for key, value in content.items()}
     if "name" in settings:  # dask-jobqueue's spelling
         settings.setdefault("job_name", settings.pop("name"))
-    if name == _OURS:
-        _refuse_unknown(set(settings), f"setting under jobqueue.{_OURS}")
+    if name == _OWN_SECTION:
+        _refuse_unknown(set(settings), f"setting under jobqueue.{_OWN_SECTION}")
     return settings
 
 
 def _refuse_misplaced(config_name: str | None) -> None:
-    """Dask takes any name for a section, so a slip there would lose every setting in it."""
+    """Dask takes any name for a section, so a typo there would lose every setting in it."""
     sections = values.read("jobqueue", dask.config.get("jobqueue"), values.mapping)
-    found = [str(name) for name in dask.config.config if _resembles_ours(name)]
+    found = [str(name) for name in dask.config.config if _resembles_own_section(name)]
     found += [
         f"jobqueue.{name}"
         for name in sections
-        if name not in (_OURS, config_name) and _resembles_ours(name)
+        if name not in (_OWN_SECTION, config_name) and _resembles_own_section(name)
     ]
     for name in found:
         raise SettingsError(
-            f"Dask's configuration has a section {name!r}. Did you mean 'jobqueue.{_OURS}'? "
-            f"In YAML, indent `{_OURS}:` under `jobqueue:`."
+            f"Dask's configuration has a section {name!r}. Did you mean 'jobqueue.{_OWN_SECTION}'? "
+            f"In YAML, indent `{_OWN_SECTION}:` under `jobqueue:`."
         )
-    for name in sections if sections.get(_OURS, ...) is None else ():
+    for name in sections if sections.get(_OWN_SECTION, ...) is None else ():
         if str(name).replace("-", "_") in _READERS:
-            raise SettingsError(f"jobqueue.{name} is in no section. Indent it under `{_OURS}:`.")
+            raise SettingsError(
+                f"jobqueue.{name} is in no section. Indent it under `{_OWN_SECTION}:`."
+            )
 
 
-def _resembles_ours(name: object) -> bool:
+def _resembles_own_section(name: object) -> bool:
     letters = re.sub("[-_ ]|^dask", "", str(name).lower())
-    is_variant = letters.startswith(_OURS) and letters != _OURS  # one for `config_name`
-    return not is_variant and bool(difflib.get_close_matches(letters, [_OURS], cutoff=0.85))
+    is_variant = (
+        letters.startswith(_OWN_SECTION) and letters != _OWN_SECTION
+    )  # one for `config_name`
+    return not is_variant and bool(difflib.get_close_matches(letters, [_OWN_SECTION], cutoff=0.85))
 
 
 def _named(settings: Mapping[str, Any], prefix: str) -> dict[str, tuple[str, Any]]:

@@ -17,12 +17,12 @@ from ..model.kinds import Kind, Software
 from ..model.sizes import Size
 from ..model.tunables import MOST_NODES
 from . import directives, rest_options, scheduler, values, worker_args
-from .arguments import DASK_WORKER, Arguments, gather
+from .arguments import DASK_WORKER, Arguments, collect_arguments
 from .kinds import WorkerKind, as_worker_kind, is_remote
 from .worker_args import WorkerArgs
 
 _INHERITED = ("image", "binds", "python", "imports", "queue")
-# Options that hold for every job of a pool.
+# Options that apply to every job of a pool.
 _POOL_WIDE = ("job-name", "nodes", "clusters")
 # `worker_extra_args` that repeat an argument.
 _AS_ARGUMENTS = ("nanny", "local_directory", "interface", "protocol")
@@ -31,13 +31,15 @@ _NO_IMAGE = "`binds` are mounts for an image, but no `image` is given."
 
 @dataclass(frozen=True, repr=False)
 class Settings(Arguments):
+    """A cluster's settings, checked against each other. It builds the kinds of worker."""
+
     pool_name: str = ""  # the name of each of its jobs, and of no other
     slurm_cluster: str | None = None
     worker_args: WorkerArgs = dataclasses.field(default_factory=WorkerArgs)
 
     @classmethod
     def read(cls, given: Mapping[str, Any], config_name: str | None = None) -> "Settings":
-        fields = dict(vars(gather(given, config_name)))
+        fields = dict(vars(collect_arguments(given, config_name)))
         options = fields["job_extra_directives"] = dict(fields["job_extra_directives"])
         fields["job_name"] = options.pop("job-name", None) or fields["job_name"]
         if "nodes" in options:
@@ -71,7 +73,7 @@ class Settings(Arguments):
 
     @property
     def on_this_host(self) -> bool:
-        """Whether the driver can be taken to see the files that nodes see."""
+        """Whether the driver can be assumed to share the nodes' file system."""
         return self.site in (None, "local")
 
     @property
@@ -109,13 +111,14 @@ class Settings(Arguments):
             except ValueError as error:
                 raise SettingsError(f"job_extra_directives: {error}") from None
         gpus = full.gpus or 0
-        # A kind's own word on GPUs wins over the cluster's. Two words at one level must agree.
+        # A kind's GPU settings override the cluster's. At one level, `gpus` and the directives
+        # must agree.
         own_directives = own.job_extra_directives is not None
         if asked and (own.gpus is None or own_directives):
             gpus = _split(f"{asked.number} GPUs", asked.number, group)
-            if (said := own.gpus if own_directives else full.gpus) not in (None, gpus):
+            if (stated := own.gpus if own_directives else full.gpus) not in (None, gpus):
                 raise SettingsError(
-                    f"Kind {name!r}: gpus={said}, but job_extra_directives come to {gpus} for "
+                    f"Kind {name!r}: gpus={stated}, but job_extra_directives come to {gpus} for "
                     "each worker. Leave one of them out."
                 )
         memory_limit, threads = int(full.memory), full.threads or full.cores
@@ -156,10 +159,10 @@ class Settings(Arguments):
             raise SettingsError(f"Kind {name!r}: give --{option} to the cluster, not to one kind.")
         if kind.queue not in (None, self.queue) and own is None:
             extra.pop("partition", None)
-        usual = {"partition": kind.queue, "account": self.account, "time": self.walltime}
+        defaults = {"partition": kind.queue, "account": self.account, "time": self.walltime}
         return {
             option: value
-            for option, value in usual.items()
+            for option, value in defaults.items()
             if value and not directives.is_skipped(option, value, self.job_directives_skip)
         } | extra
 
@@ -188,7 +191,7 @@ class Settings(Arguments):
     def _check(self) -> None:
         scheduler.check(self.scheduler_options, self.scheduler_cls)
         rest = self.over_rest
-        refusals = {
+        conflicts = {
             "--clusters must name one Slurm cluster.": "," in (self.slurm_cluster or ""),
             "job_id cannot apply with site='local'.": self.job_id and self.site == "local",
             "launcher='srun' needs Slurm's commands, which slurmrestd lacks. Use 'ssh'.": (
@@ -208,7 +211,7 @@ class Settings(Arguments):
                 self.cores and "default" in self.kinds
             ),
         }
-        for message, applies in refusals.items():
+        for message, applies in conflicts.items():
             if applies:
                 raise SettingsError(message)
         if self.site is None and not shutil.which(program := self.command("squeue")[0]):

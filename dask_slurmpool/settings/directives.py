@@ -31,12 +31,14 @@ _LONG = {
     "-x": "exclude",
     "--cluster": "clusters",
 }
-# Each of these takes the job's command, its number or its life out of the pool's hands.
-_IMPOSSIBLE = ("array", "no-shell", "quiet", "requeue", "test-only", "wait", "wrap")
+# With any of these, the pool would lose control of the job's command, id or lifetime.
+_UNSUPPORTED = ("array", "no-shell", "quiet", "requeue", "test-only", "wait", "wrap")
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 
 
 class Gpus(NamedTuple):
+    """The GPUs that a job's directives ask for."""
+
     number: int
     type: str | None
 
@@ -58,7 +60,7 @@ def parse(value: Any) -> dict[str, str | None]:
                 options[name] = word
             else:
                 raise ValueError(f"{word!r} is not an option. Write them as in '--qos=low'.")
-    for name in options.keys() & _IMPOSSIBLE:
+    for name in options.keys() & _UNSUPPORTED:
         raise ValueError(f"--{name} cannot apply to the pool's jobs. Remove it.")
     return options
 

@@ -12,6 +12,8 @@ TYPED = 39
 
 
 class _Field(NamedTuple):
+    """The slurmrestd field for one Slurm option, and how to convert its value."""
+
     name: str
     convert: Callable[[Any], Any] = values.text
     old_name: str | None = None  # where it differs

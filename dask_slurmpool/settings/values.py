@@ -1,6 +1,7 @@
-"""Read values as people type them.
+"""Parse and check the values of settings.
 
-Each reader raises ValueError with the cure; `read` adds the setting's name and the value.
+Each reader raises a ValueError that says what to give.
+`read` adds the setting's name and the value.
 """
 
 import math
@@ -23,7 +24,7 @@ T = TypeVar("T")
 DAY = 86400
 YEAR = 365 * DAY
 
-_LEAST_MEMORY = 10**7
+_MIN_MEMORY = 10**7
 _MAX_BYTES = 2**60
 _NO_LIMIT = ("UNLIMITED", "INFINITE", "-1")
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
@@ -43,14 +44,14 @@ def anything(value: Any) -> Any:
     return value
 
 
-def whole(least: int, most: int) -> Callable[[Any], int]:
+def whole(minimum: int, maximum: int) -> Callable[[Any], int]:
     def reader(value: Any) -> int:
         try:
             number = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
-        if not (number.is_integer() and least <= number <= most):
-            raise ValueError(f"give a whole number from {least} to {most:,}.")
+        if not (number.is_integer() and minimum <= number <= maximum):
+            raise ValueError(f"give a whole number from {minimum} to {maximum:,}.")
         return int(number)
 
     return reader
@@ -93,7 +94,7 @@ def texts(value: Any) -> tuple[str, ...]:
 
 
 def items(value: Any) -> list[Any]:
-    """A list, where people also write its only item alone."""
+    """A list. A single value counts as a list of one."""
     if isinstance(value, Mapping):
         raise ValueError("give a list.")
     if isinstance(value, bytes | bytearray):
@@ -160,7 +161,7 @@ def size(value: Any) -> int:
 
 
 def memory(value: Any) -> int:
-    if (amount := size(value)) < _LEAST_MEMORY:
+    if (amount := size(value)) < _MIN_MEMORY:
         raise ValueError(f"that is {amount:,} bytes. Give a unit, as in '16GiB'.")
     return amount
 
@@ -174,7 +175,7 @@ def slurm_memory(value: Any) -> int:
     return int(amount)
 
 
-def seconds(least: float, most: float = 100 * YEAR) -> Callable[[Any], float]:
+def seconds(minimum: float, maximum: float = 100 * YEAR) -> Callable[[Any], float]:
     def reader(value: Any) -> float:
         try:
             duration = float(
@@ -182,10 +183,10 @@ def seconds(least: float, most: float = 100 * YEAR) -> Callable[[Any], float]:
             )
         except (ValueError, KeyError, IndexError, TypeError, OverflowError):
             duration = math.nan
-        if not least <= duration <= most or not re.search(r"\d", str(value)):
+        if not minimum <= duration <= maximum or not re.search(r"\d", str(value)):
             raise ValueError(
-                f"give a duration such as '90s' or '5m', of {least:g} s or more "
-                f"and {most / DAY:,g} days at most."
+                f"give a duration such as '90s' or '5m', of {minimum:g} s or more "
+                f"and {maximum / DAY:,g} days at most."
             )
         return duration
 

@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from ..errors import nearest
 from . import values
 
-_NOT_HERE = {
+_UNSUPPORTED = {
     "name": "the pool names its workers",
     "n_workers": "use `processes`",
     "scheduler_file": "the pool knows its scheduler",
@@ -27,7 +27,7 @@ _RENAMED = {"nanny_port": "port", "dashboard_prefix": "http_prefix"}
 
 @dataclass(frozen=True)
 class WorkerArgs:
-    """`options` go to the Nanny as they are; the other fields are the pool's business."""
+    """Parsed `worker_extra_args`. `options` go to the Nanny; the pool applies the rest."""
 
     words: tuple[str, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
@@ -41,7 +41,7 @@ def split(value: Any) -> tuple[str, ...]:
 
 
 def parse(words: tuple[str, ...], strict: bool) -> WorkerArgs:
-    """Not `strict`, the words are for another command, and only those that book room are read."""
+    """Unless `strict`, they are for a custom command: only sizes and resources are read."""
     if not words:
         return WorkerArgs()
     from distributed.cli.dask_worker import main
@@ -68,8 +68,8 @@ def parse(words: tuple[str, ...], strict: bool) -> WorkerArgs:
     resources = _resources(given.pop("resources", ""))
     threads, memory_limit = given.pop("nthreads", None), given.pop("memory_limit", None)
     for parameter in main.params if strict else ():
-        if parameter.name in given and parameter.name in _NOT_HERE:
-            raise ValueError(f"{parameter.opts[0]} cannot apply: {_NOT_HERE[parameter.name]}.")
+        if parameter.name in given and parameter.name in _UNSUPPORTED:
+            raise ValueError(f"{parameter.opts[0]} cannot apply: {_UNSUPPORTED[parameter.name]}.")
     options = {_RENAMED.get(name, name): value for name, value in given.items()} if strict else {}
     if memory_limit == "0":  # no limit for the worker; the ledger still books its `memory`
         memory_limit, options = None, options | {"memory_limit": 0}

@@ -11,6 +11,8 @@ from typing import Protocol
 
 
 class _Socket(Protocol):
+    """Anything that has a file descriptor."""
+
     def fileno(self) -> int: ...
 
 
@@ -18,11 +20,11 @@ _private: weakref.WeakKeyDictionary[object, _Socket] = weakref.WeakKeyDictionary
 
 
 def keep_from_children(private: _Socket, owner: object) -> None:
-    """It is remembered for as long as `owner` lives."""
+    """Keep the socket out of forked children, for as long as `owner` exists."""
     _private[owner] = private
 
 
-def _let_go() -> None:
+def _detach_in_child() -> None:
     # Replaced, not closed: the child's copies of their objects still own these numbers.
     with socket.socket() as dummy:
         for private in _private.values():
@@ -31,4 +33,4 @@ def _let_go() -> None:
     _private.clear()
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_detach_in_child)

@@ -7,10 +7,12 @@ from subprocess import PIPE
 
 from .base import Process, ShellError
 
-_TO_DIE_SECONDS = 1.0
+_SIGTERM_SECONDS = 1.0
 
 
 class LocalProcess:
+    """A running command on the driver's host."""
+
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin
         assert process.stdout
@@ -31,7 +33,7 @@ class LocalProcess:
     async def end(self, grace: float = 0) -> None:
         self.end_input()
         try:
-            for seconds in (grace, _TO_DIE_SECONDS):
+            for seconds in (grace, _SIGTERM_SECONDS):
                 with contextlib.suppress(TimeoutError):
                     if self._process.returncode is None:
                         await asyncio.wait_for(self._process.wait(), seconds)
@@ -45,13 +47,15 @@ class LocalProcess:
 
 
 class LocalShell:
+    """Starts commands on the driver's host."""
+
     async def start(self, argv: Sequence[str]) -> Process:
         try:
             # In its own session, so that Ctrl-C in the driver's terminal does not reach it.
             process = await asyncio.create_subprocess_exec(
                 *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
             )
-        except (OSError, RuntimeError) as error:  # the latter: no thread is to be had
+        except (OSError, RuntimeError) as error:  # RuntimeError: no thread can be started
             raise ShellError(f"{argv[0]} cannot be run: {error}") from error
         return LocalProcess(process)
 

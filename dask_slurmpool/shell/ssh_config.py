@@ -37,6 +37,8 @@ class HostKeyPolicy(asyncssh.SSHClient):
 
 
 class Login(NamedTuple):
+    """How to connect to one host, according to the user's ssh settings."""
+
     options: dict[str, Any]  # for `asyncssh.connect`
     policy: HostKeyPolicy
     jumps: list[str]
@@ -65,7 +67,7 @@ def read(host: str, **given: Any) -> Login:
     policy = HostKeyPolicy(known, accept_new)
     options = {"config": files, "known_hosts": known, "client_factory": lambda: policy, **given}
     if identities := config.get("IdentityFile"):
-        # OpenSSH passes over a key that is missing, and leaves a locked one to the agent.
+        # OpenSSH skips a key that is missing, and leaves a locked one to the agent.
         options |= {"client_keys": _readable(identities), "ignore_encrypted": True}
     jumps = str(config.get("ProxyJump") or "").replace(",", " ").split()
     return Login(options, policy, jumps)
@@ -76,7 +78,7 @@ def _known_hosts(files: tuple[tuple[str, int], ...]) -> SSHKnownHosts:
     known = SSHKnownHosts()
     for path, _ in files:
         for line in Path(path).read_text(errors="replace").splitlines():
-            with contextlib.suppress(ValueError):  # OpenSSH passes over a damaged line
+            with contextlib.suppress(ValueError):  # OpenSSH skips a damaged line
                 known.load(line)
     return known
 

@@ -14,17 +14,23 @@ from .view import view
 
 
 class Dashboard:
+    """Adds the pool's page and metrics to the scheduler's HTTP server."""
+
     def __init__(
-        self, scheduler: Scheduler, snapshot: Callable[[], Snapshot], prefix: str, at_desk: bool
+        self,
+        scheduler: Scheduler,
+        snapshot: Callable[[], Snapshot],
+        prefix: str,
+        local_browser: bool,
     ) -> None:
         server, application = scheduler.services["dashboard"], scheduler.http_application
-        self._place = server.address, server.port, get_address_host(scheduler.address)
-        self._prefix, self._at_desk = f"{prefix.strip('/')}/".lstrip("/"), at_desk
+        self._address = server.address, server.port, get_address_host(scheduler.address)
+        self._prefix, self._local_browser = f"{prefix.strip('/')}/".lstrip("/"), local_browser
         pages = ["pool", "info"]
         if has_plots := bool(application.applications):
             from distributed.dashboard.scheduler import template_variables
 
-            # The very list from which Dask's own pages draw their menu.
+            # Dask's own pages build their menu from this same list.
             pages = template_variables(scheduler)["pages"]
             pages.insert(1, "pool")
         self._first_page = "status" if has_plots else "pool"
@@ -39,15 +45,17 @@ class Dashboard:
 
     @property
     def access(self) -> links.Access:
-        return links.access(*self._place, self._prefix + self._first_page, self._at_desk)
+        return links.access(*self._address, self._prefix + self._first_page, self._local_browser)
 
 
 class _Page(web.RequestHandler):
+    """Serves the Pool page."""
+
     def initialize(self, snapshot: Callable[[], Snapshot], pages: Sequence[str]) -> None:
         self._snapshot, self._pages = snapshot, pages
 
     async def get(self) -> None:
-        # A snapshot is frozen, so a thread can draw it while the scheduler carries on.
+        # A snapshot is frozen, so a thread can render it without blocking the scheduler.
         self.write(await asyncio.to_thread(self._draw, self._snapshot()))
 
     def _draw(self, snapshot: Snapshot) -> str:

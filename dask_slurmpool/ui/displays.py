@@ -18,6 +18,8 @@ _REFRESH_SECONDS = 1
 
 
 class Displays:
+    """Owns a cluster's dashboard page, HTML view and notebook widget."""
+
     def __init__(self, cluster: Controlled) -> None:
         self._cluster = cluster
         self._dashboard: Dashboard | None = None
@@ -26,9 +28,9 @@ class Displays:
 
     def open(self, scheduler: Scheduler, settings: Settings) -> None:
         prefix = settings.scheduler_options.get("http_prefix") or ""
-        at_desk = settings.site is not None  # "local", or Slurm is elsewhere
-        self._dashboard = Dashboard(scheduler, lambda: self._cluster.ledger, prefix, at_desk)
-        self._tasks.start(self._keep_fresh())
+        local_browser = settings.site is not None  # "local", or Slurm is elsewhere
+        self._dashboard = Dashboard(scheduler, lambda: self._cluster.ledger, prefix, local_browser)
+        self._tasks.start(self._refresh_regularly())
 
     async def close(self) -> None:
         await self._tasks.cancel()
@@ -58,12 +60,12 @@ class Displays:
             return html.head(title, self.access)
         return html.head(f"{title} ({status.name})", Access())
 
-    async def _keep_fresh(self) -> None:
+    async def _refresh_regularly(self) -> None:
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
             if self._widget:
                 try:
                     drawn = asyncio.get_running_loop().run_in_executor(None, self._widget.refresh)
-                except RuntimeError:  # Python is exiting, and lends no more threads
+                except RuntimeError:  # Python is exiting, and starts no more threads
                     return
                 await drawn

@@ -9,7 +9,7 @@ import jinja2
 from .links import Access
 from .view import View
 
-# Told apart with the common kinds of colour blindness, and on white as on black.
+# Distinguishable with the common kinds of colour blindness, on both white and black.
 _COLOURS = ("#3b8ede", "#f0913a", "#2fb39a", "#c870b4", "#d9bd2e", "#8a7be0", "#e0625e", "#7f9c48")
 
 
@@ -29,9 +29,9 @@ def fill(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
 
 
-def colour(place: int) -> str:
-    """Of the kind at this place among the cluster's."""
-    return _COLOURS[place % len(_COLOURS)]
+def colour(index: int) -> str:
+    """The colour of the kind with this index among the cluster's kinds."""
+    return _COLOURS[index % len(_COLOURS)]
 
 
 def head(title: str, access: Access) -> str:

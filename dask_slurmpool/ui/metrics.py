@@ -25,6 +25,8 @@ def handler(snapshot: Callable[[], Snapshot]) -> type[web.RequestHandler] | None
         return None
 
     class Handler(PrometheusHandler):
+        """Serves Dask's metrics, followed by the pool's."""
+
         async def get(self) -> None:
             super().get()  # type: ignore[no-untyped-call]
             self.write(await asyncio.to_thread(generate_latest, _Collector(snapshot())))
@@ -33,6 +35,8 @@ def handler(snapshot: Callable[[], Snapshot]) -> type[web.RequestHandler] | None
 
 
 class _Collector:
+    """Turns one snapshot into Prometheus metrics."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 

@@ -17,6 +17,8 @@ _BAR_WIDTH = 20
 
 
 class Stage(NamedTuple):
+    """One state of the progress bar: its text, and how much of it is filled."""
+
     words: str
     running: float  # these two are shares of the workers that are waited for
     starting: float

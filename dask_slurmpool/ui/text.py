@@ -37,7 +37,7 @@ def render(view: View) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters are spelt out, since a terminal would obey them."""
+    """Escape control characters, which a terminal would interpret."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -16,25 +16,31 @@ from ..model.snapshot import Entry, KindStatus, Snapshot
 
 # With more nodes than this, those that are booked alike share a row.
 MOST_ROWS = 12
-_MOST_KINDS = 20
-_MOST_EVENTS = 6
-_MOST_PROBLEMS = 3
-_LONGEST_LIST = 32
-_LONGEST_TEXT = 1500
+_MAX_KINDS = 20
+_MAX_EVENTS = 6
+_MAX_PROBLEMS = 3
+_MAX_LIST_LENGTH = 32
+_MAX_TEXT_LENGTH = 1500
 
 
 class Segment(NamedTuple):
+    """The part of a bar that one kind's workers have booked."""
+
     kind: str
     share: float
     running: bool
 
 
 class Bar(NamedTuple):
+    """How much of one resource is booked, by kind."""
+
     label: str
     segments: tuple[Segment, ...]
 
 
 class KindRow(NamedTuple):
+    """One kind in the table of kinds."""
+
     place: int  # among all the kinds, so that its colour never changes
     name: str
     size: str
@@ -43,6 +49,8 @@ class KindRow(NamedTuple):
 
 
 class NodeRow(NamedTuple):
+    """One node, or several that are summed, in the table of nodes."""
+
     number: int
     names: str
     jobs: str
@@ -52,6 +60,8 @@ class NodeRow(NamedTuple):
 
 
 class PendingRow(NamedTuple):
+    """Queued jobs that have the same kind and reason."""
+
     jobs: str
     asks: str
     waited: str
@@ -59,12 +69,16 @@ class PendingRow(NamedTuple):
 
 
 class EventRow(NamedTuple):
+    """One event in the list of latest events."""
+
     time: str
     level: str
     text: str
 
 
 class View(NamedTuple):
+    """Everything that a display shows of a pool, ready to render."""
+
     figures: tuple[tuple[str, str], ...]  # each a number and what it counts
     kinds: list[KindRow]
     kinds_left_out: int
@@ -76,7 +90,7 @@ class View(NamedTuple):
 
 def view(snapshot: Snapshot) -> View:
     kinds = sorted(snapshot.kinds.items(), key=lambda item: not _in_use(item[1]))
-    shown = dict(kinds[:_MOST_KINDS])
+    shown = dict(kinds[:_MAX_KINDS])
     return View(
         _figures(snapshot),
         [
@@ -85,7 +99,7 @@ def view(snapshot: Snapshot) -> View:
             if name in shown
         ],
         len(kinds) - len(shown),
-        [(name, _cut(status.failure)) for name, status in shown.items() if status.failure],
+        [(name, _elide_middle(status.failure)) for name, status in shown.items() if status.failure],
         _node_rows(snapshot),
         _pending_rows(snapshot),
         _event_rows(snapshot.events),
@@ -146,14 +160,14 @@ def _node_rows(snapshot: Snapshot) -> list[NodeRow]:
 def _node_row(nodes: Sequence[Node], held: Sequence[Held], snapshot: Snapshot) -> NodeRow:
     """The bars and workers of several nodes are their sums, and their time left the least."""
     capacity, booked = Size(), Size()
-    census: Counter[tuple[str, bool]] = Counter()
+    counts: Counter[tuple[str, bool]] = Counter()
     for node in nodes:
         capacity, booked = capacity.plus(node.capacity), booked.plus(node.booked)
         for (kind, state), number in node.census.items():
-            census[kind, state == "running"] += number
+            counts[kind, state == "running"] += number
     order = {name: place for place, name in enumerate(snapshot.kinds)}
-    parts = sorted(census, key=lambda part: (order[part[0]], not part[1]))
-    sizes = [snapshot.kinds[part[0]].size.times(census[part]) for part in parts]
+    parts = sorted(counts, key=lambda part: (order[part[0]], not part[1]))
+    sizes = [snapshot.kinds[part[0]].size.times(counts[part]) for part in parts]
     labels = (
         f"{booked.cores:,} / {capacity.cores:,}",
         _bytes_of(booked.memory, capacity.memory),
@@ -166,14 +180,14 @@ def _node_row(nodes: Sequence[Node], held: Sequence[Held], snapshot: Snapshot) -
         return Bar(labels[which], tuple(Segment(k, s, runs) for (k, runs), s in pairs if s))
 
     kinds = dict.fromkeys(kind for kind, _ in parts)
-    workers = ", ".join(f"{census[kind, True] + census[kind, False]:,} {kind}" for kind in kinds)
+    workers = ", ".join(f"{counts[kind, True] + counts[kind, False]:,} {kind}" for kind in kinds)
     ends = [allocation.ends_at - snapshot.now for allocation in held]
     return NodeRow(
         len(nodes),
         _fold([node.name for node in nodes]),
         _jobs([allocation.job_id for allocation in held]),
         duration(min(ends)),
-        _shorten(workers, 3 * _LONGEST_LIST) or "empty",
+        _shorten(workers, 3 * _MAX_LIST_LENGTH) or "empty",
         tuple(bar(which) if total else None for which, total in enumerate(capacity)),
     )
 
@@ -212,30 +226,31 @@ def _pending_rows(snapshot: Snapshot) -> list[PendingRow]:
                 _jobs([job.job_id for job in jobs]),
                 f"{count(nodes, 'node')} for {kind}" if kind else "your own allocation",
                 duration(snapshot.now - min(job.asked_at for job in jobs)),
-                _cut(reason or "no reason yet") + (f"; expected at {start}" if start else ""),
+                _elide_middle(reason or "no reason yet")
+                + (f"; expected at {start}" if start else ""),
             )
         )
     return rows
 
 
 def _event_rows(events: Sequence[Entry]) -> list[EventRow]:
-    """The latest few, and before them the latest problems, which routine must not push out."""
-    earlier = [entry for entry in events[:-_MOST_EVENTS] if entry.level >= logging.WARNING]
+    """The latest few, and before them the latest problems, which routine events must not hide."""
+    earlier = [entry for entry in events[:-_MAX_EVENTS] if entry.level >= logging.WARNING]
     return [
         EventRow(
             time.strftime("%H:%M:%S", time.localtime(entry.time)),
             logging.getLevelName(entry.level).lower(),
-            _cut(entry.text),
+            _elide_middle(entry.text),
         )
-        for entry in (*earlier[-_MOST_PROBLEMS:], *events[-_MOST_EVENTS:])
+        for entry in (*earlier[-_MAX_PROBLEMS:], *events[-_MAX_EVENTS:])
     ]
 
 
-def _shorten(text: str, longest: int = _LONGEST_LIST) -> str:
+def _shorten(text: str, longest: int = _MAX_LIST_LENGTH) -> str:
     return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
-def _cut(text: str) -> str:
-    """A long message has its cause at the start, and a log's last words at the end."""
-    half = _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n...\n{text[-half:]}"
+def _elide_middle(text: str) -> str:
+    """A long message has its cause at the start, and a log's last lines at the end."""
+    half = _MAX_TEXT_LENGTH // 2
+    return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:half]}\n...\n{text[-half:]}"

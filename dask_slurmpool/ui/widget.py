@@ -31,15 +31,17 @@ class Controlled(Protocol):
 
 
 class Widget:
+    """The notebook widget: the pool's view, under a row of controls for each kind."""
+
     def __init__(self, cluster: Controlled, head: Callable[[], str]) -> None:
         import ipywidgets
 
-        self._parts, self._cluster, self._draw_head = ipywidgets, cluster, head
-        # The head is apart so that its ssh line stays selected while the rest is redrawn.
-        self._head, self._complaint, self._pool = (ipywidgets.HTML() for _ in range(3))
+        self._ipywidgets, self._cluster, self._draw_head = ipywidgets, cluster, head
+        # The header is separate so that its ssh line stays selected while the rest is redrawn.
+        self._head, self._error, self._pool = (ipywidgets.HTML() for _ in range(3))
         self._controls = ipywidgets.VBox()
         # Controls come before the view, whose changing height would move them under the mouse.
-        self.box = ipywidgets.VBox([self._head, self._controls, self._complaint, self._pool])
+        self.box = ipywidgets.VBox([self._head, self._controls, self._error, self._pool])
         self._lock = threading.Lock()
 
     def refresh(self) -> None:
@@ -53,10 +55,10 @@ class Widget:
             self._controls.children = rows if self._cluster.status == Status.running else ()
 
     def _row(self, place: int, kind: str, status: KindStatus) -> Any:
-        parts, cluster = self._parts, self._cluster
+        widgets, cluster = self._ipywidgets, self._cluster
 
         def number(label: str, value: float, margin: str = "2px") -> Any:
-            return parts.BoundedIntText(
+            return widgets.BoundedIntText(
                 value=int(value),
                 max=MOST_WORKERS,
                 description=label,
@@ -65,31 +67,38 @@ class Widget:
             )
 
         def button(label: str, action: Callable[[], object]) -> Any:
-            made = parts.Button(description=label, layout={"width": "72px"})
-            made.on_click(lambda _: self._attempt(action))
+            made = widgets.Button(description=label, layout={"width": "72px"})
+            made.on_click(lambda _: self._run_action(action))
             return made
 
-        most = status.maximum if status.adaptive else math.inf
+        limit = status.maximum if status.adaptive else math.inf
         workers = number("Workers", status.wanted)
         minimum = number("Minimum", status.minimum, "2px 2px 2px 28px")
         maximum = number(
-            "Maximum", max(status.wanted, _OFFERED_MAXIMUM) if most == math.inf else most
+            "Maximum", max(status.wanted, _OFFERED_MAXIMUM) if limit == math.inf else limit
         )
         label = html.fill("label.html", kind=kind, colour=html.colour(place))
         scale = button("Scale", lambda: cluster.scale(workers.value, kind=kind))
         adapt = button(
             "Adapt", lambda: cluster.adapt(kind=kind, minimum=minimum.value, maximum=maximum.value)
         )
-        return parts.HBox(
-            [parts.HTML(label, layout={"width": "120px"}), workers, scale, minimum, maximum, adapt],
+        return widgets.HBox(
+            [
+                widgets.HTML(label, layout={"width": "120px"}),
+                workers,
+                scale,
+                minimum,
+                maximum,
+                adapt,
+            ],
             layout={"flex_flow": "row wrap", "align_items": "center"},
         )
 
-    def _attempt(self, action: Callable[[], object]) -> None:
-        """What a button's callback raises goes to a log that few look at."""
+    def _run_action(self, action: Callable[[], object]) -> None:
+        """Show errors in the widget: ipywidgets would only write them to a hidden log."""
         try:
             action()
         except SlurmPoolError as error:
-            self._complaint.value = html.fill("complaint.html", text=str(error))
+            self._error.value = html.fill("error.html", text=str(error))
         else:
-            self._complaint.value = ""
+            self._error.value = ""
