@@ -92,7 +92,11 @@ STOP = {"op": "stop", "name": "w-0"}
 def client():
     with (
         LocalCluster(
-            n_workers=0, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None
+            n_workers=0,
+            processes=False,
+            protocol="tcp",
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
         ) as cluster,
         Client(cluster) as client,
     ):
@@ -226,6 +230,16 @@ def test_a_worker_whose_scheduler_never_answers_can_be_stopped(launch, nanny):
 
 @pytest.mark.parametrize("nanny", [True, False])
 def test_a_worker_that_is_stopped_as_it_is_started_ends(launch, nanny):
-    agent = launch(nanny=nanny, options={"preload": ["import time\ntime.sleep(600)"]})
+    prelude = (  # a busy agent, which finds both messages waiting
+        "import asyncio; get = asyncio.Queue.get\n"
+        "async def get_late(self):\n"
+        "    asyncio.Queue.get = get\n"
+        "    while self.qsize() < 2: await asyncio.sleep(0.01)\n"
+        "    return await get(self)\n"
+        "asyncio.Queue.get = get_late"
+    )
+    agent = launch(
+        prelude=prelude, nanny=nanny, options={"preload": ["import time\ntime.sleep(600)"]}
+    )
     agent.start(then=[STOP])
     assert agent.expect("ended", 8)["error"] is None

@@ -50,7 +50,11 @@ def child(tmp_path):
 @pytest.fixture
 def plain_address():
     with LocalCluster(
-        n_workers=0, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None
+        n_workers=0,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
     ) as cluster:
         yield cluster.scheduler_address
 
@@ -104,3 +108,14 @@ def test_a_child_that_closes_its_own_pool_can_still_reach_its_parents(make, chil
         "SlurmCluster(site='local', cores=1, memory='1GB', scheduler_options=options).close()\n"
     )
     assert child(program + CONNECT, cluster.scheduler_address) == "running"
+
+
+def test_a_worker_command_whose_python_lacks_the_package_gets_no_loader(make, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['dask_slurmpool'] = None")
+    _, client = make(
+        site="local",
+        n_workers=1,
+        worker_command="distributed.cli.dask_worker --no-dashboard",
+        env={"PYTHONPATH": str(tmp_path)},
+    )
+    assert client.submit(lambda: dask.config.get(hook.SETTING)).result() is None
