@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import logging
 import re
 import shlex
 import warnings
@@ -17,12 +18,12 @@ import dask.config
 from .. import jobqueue  # noqa: F401  It registers the defaults under jobqueue.slurm.
 from ..errors import SettingsError, nearest
 from ..model.tunables import MOST_NODES, MOST_WORKERS
-from . import directives, values, worker_args
+from . import directives, scheduler, values, worker_args
 
 COMMANDS = ("salloc", "sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo", "apptainer")
 DASK_WORKER = "distributed.cli.dask_worker"
 MOST_CORES = 100_000
-_OURS = "slurmpool"
+_OWN_SECTION = "slurmpool"
 _RENAMED = {
     "project": "account",
     "extra": "worker_extra_args",
@@ -30,7 +31,7 @@ _RENAMED = {
     "job_extra": "job_extra_directives",
     "header_skip": "job_directives_skip",
 }
-_ELSEWHERE = {
+_UNSUPPORTED = {
     "dashboard_address": "pass it as scheduler_options={'dashboard_address': ...}",
     "host": "pass it as scheduler_options={'host': ...}",
     "job_cls": "the pool makes its own jobs. To wrap Slurm's commands, use `commands`",
@@ -73,12 +74,20 @@ def _security(value: Any) -> Any:
     return value if hasattr(value, "get_connection_args") else values.flag(value)
 
 
+def _log_level(value: Any) -> int | str:
+    if isinstance(value, int):  # False leaves the logs alone
+        return value
+    return values.choice(*map(str.lower, logging.getLevelNamesMapping()))(value)
+
+
 def _setting(reader: Callable[[Any], Any], default: Any = None) -> Any:
     return dataclasses.field(default_factory=lambda: default, metadata={"reader": reader})
 
 
 @dataclass(frozen=True, repr=False)
 class Arguments:
+    """Every setting of a cluster, each checked on its own."""
+
     # One group of workers, as in dask-jobqueue.
     cores: int | None = _setting(values.whole(1, MOST_CORES))
     memory: int | None = _setting(values.memory)
@@ -108,13 +117,13 @@ class Arguments:
     # The pool.
     n_workers: int = _setting(values.whole(0, MOST_WORKERS), 0)
     max_nodes: int | None = _setting(values.whole(1, MOST_NODES))
-    idle_timeout: float = _setting(values.seconds(0), 60.0)
+    idle_timeout: float = _setting(values.seconds(0, values.YEAR), 60.0)
     renew: bool = _setting(values.flag, True)
-    renew_margin: float | None = _setting(values.seconds(1))
-    drain_margin: float | None = _setting(values.seconds(1))
-    lease_timeout: float = _setting(values.seconds(10), 120.0)
+    renew_margin: float | None = _setting(values.seconds(1, values.YEAR))
+    drain_margin: float | None = _setting(values.seconds(1, values.YEAR))
+    lease_timeout: float = _setting(values.seconds(10, 14 * values.DAY), 120.0)
     lease_port: int = _setting(values.whole(0, 65535), 0)
-    start_timeout: float = _setting(values.seconds(1), 600.0)
+    start_timeout: float = _setting(values.seconds(1, values.YEAR), 600.0)
     # The site.
     site: str | None = _setting(_site)
     token: Callable[[], str] | None = _setting(_token)
@@ -126,39 +135,43 @@ class Arguments:
     worker_command: str = _setting(values.word, DASK_WORKER)
     worker_extra_args: tuple[str, ...] = _setting(worker_args.split, ())
     nanny: bool = _setting(values.flag, True)
-    death_timeout: float = _setting(values.seconds(0), 60.0)
+    death_timeout: float = _setting(values.seconds(0, values.YEAR), 60.0)
     local_directory: str | None = _setting(values.text)
     log_directory: str | None = _setting(values.path)
     shared_temp_directory: str | None = _setting(values.text)
     # The scheduler and the network.
     interface: str | None = _setting(values.word)
-    protocol: str | None = _setting(values.word)
+    protocol: str | None = _setting(scheduler.protocol)
     security: Any = _setting(_security)
     scheduler_options: Mapping[str, Any] = _setting(values.mapping, {})
-    scheduler_cls: Any = _setting(values.anything, "distributed.Scheduler")
-    silence_logs: Any = _setting(values.anything, "error")
+    scheduler_cls: Any = _setting(scheduler.scheduler_class, "distributed.Scheduler")
+    silence_logs: Any = _setting(_log_level, "error")
 
 
 _READERS = {field.name: field.metadata["reader"] for field in dataclasses.fields(Arguments)}
 
 
-def gather(given: Mapping[str, Any], config_name: str | None = None) -> Arguments:
+def collect_arguments(given: Mapping[str, Any], config_name: str | None = None) -> Arguments:
     """An argument wins over `jobqueue.<config_name>`, and that over `jobqueue.slurmpool`.
 
     Without a `config_name`, `jobqueue.slurm` is read last.
     """
-    for name in given.keys() & _ELSEWHERE:
+    for name in given.keys() & _UNSUPPORTED:
         if given[name] is not None:
-            raise SettingsError(f"{name} cannot apply: {_ELSEWHERE[name]}.")
-    _refuse_unknown(given.keys() - _ELSEWHERE, "argument")
+            raise SettingsError(f"{name} cannot apply: {_UNSUPPORTED[name]}.")
+    _refuse_unknown(given.keys() - _UNSUPPORTED, "argument")
     _refuse_misplaced(config_name)
-    sections = ["slurm", _OURS] if config_name in (None, "slurm") else [_OURS, str(config_name)]
+    sections = (
+        ["slurm", _OWN_SECTION]
+        if config_name in (None, "slurm")
+        else [_OWN_SECTION, str(config_name)]
+    )
     found: dict[str, tuple[str, Any]] = {}
     for section in sections:
         found |= _named(_section(section, config_name), f"jobqueue.{section}.")
     found |= _named(given, "")
-    if "kinds" in found and not (given.get("cores") or given.get("memory")):
-        # A site's usual group of workers is no kind of this cluster.
+    if "kinds" in found and all(_is_empty(given.get(name)) for name in ("cores", "memory")):
+        # Ignore the site's default worker size, which would add a kind that nobody asked for.
         found = {k: v for k, v in found.items() if k in given or k not in _GROUP}
     checked = {}
     for name, (label, value) in found.items():
@@ -184,47 +197,56 @@ def _section(name: str, config_name: str | None) -> dict[str, Any]:
     settings = {str(key).replace("-", "_"): value for key, value in content.items()}
     if "name" in settings:  # dask-jobqueue's spelling
         settings.setdefault("job_name", settings.pop("name"))
-    if name == _OURS:
-        _refuse_unknown(set(settings), f"setting under jobqueue.{_OURS}")
+    if name == _OWN_SECTION:
+        _refuse_unknown(set(settings), f"setting under jobqueue.{_OWN_SECTION}")
     return settings
 
 
 def _refuse_misplaced(config_name: str | None) -> None:
-    """Dask takes any name for a section, so a slip there would lose every setting in it."""
+    """Dask takes any name for a section, so a typo there would lose every setting in it."""
     sections = values.read("jobqueue", dask.config.get("jobqueue"), values.mapping)
-    found = [str(name) for name in dask.config.config if _resembles_ours(name)]
+    found = [str(name) for name in dask.config.config if _resembles_own_section(name)]
     found += [
         f"jobqueue.{name}"
         for name in sections
-        if name not in (_OURS, config_name) and _resembles_ours(name)
+        if name not in (_OWN_SECTION, config_name) and _resembles_own_section(name)
     ]
     for name in found:
         raise SettingsError(
-            f"Dask's configuration has a section {name!r}. Did you mean 'jobqueue.{_OURS}'? "
-            f"In YAML, indent `{_OURS}:` under `jobqueue:`."
+            f"Dask's configuration has a section {name!r}. Did you mean 'jobqueue.{_OWN_SECTION}'? "
+            f"In YAML, indent `{_OWN_SECTION}:` under `jobqueue:`."
         )
-    for name in sections if sections.get(_OURS, ...) is None else ():
+    for name in sections if sections.get(_OWN_SECTION, ...) is None else ():
         if str(name).replace("-", "_") in _READERS:
-            raise SettingsError(f"jobqueue.{name} is in no section. Indent it under `{_OURS}:`.")
+            raise SettingsError(
+                f"jobqueue.{name} is in no section. Indent it under `{_OWN_SECTION}:`."
+            )
 
 
-def _resembles_ours(name: object) -> bool:
+def _resembles_own_section(name: object) -> bool:
     letters = re.sub("[-_ ]|^dask", "", str(name).lower())
-    is_variant = letters.startswith(_OURS) and letters != _OURS  # one for `config_name`
-    return not is_variant and bool(difflib.get_close_matches(letters, [_OURS], cutoff=0.85))
+    is_variant = (
+        letters.startswith(_OWN_SECTION) and letters != _OWN_SECTION
+    )  # one for `config_name`
+    return not is_variant and bool(difflib.get_close_matches(letters, [_OWN_SECTION], cutoff=0.85))
 
 
 def _named(settings: Mapping[str, Any], prefix: str) -> dict[str, tuple[str, Any]]:
     """The settings that have a value, each with the name under which the user gave it."""
     found = {}
     for old, new in _RENAMED.items():
-        if settings.get(old):
+        if not _is_empty(settings.get(old)):
             warnings.warn(f"{old} has been renamed to {new}.", FutureWarning, stacklevel=5)
             found[new] = (prefix + old, settings[old])
     for name, value in settings.items():
-        if name in _READERS and value not in (None, "") and (value or name not in found):
+        unset = value is None or (isinstance(value, str) and not value)
+        if name in _READERS and not unset and not (name in found and _is_empty(value)):
             found[name] = (prefix + name, value)
     return found
+
+
+def _is_empty(value: Any) -> bool:
+    return len(value) == 0 if isinstance(value, list | tuple | dict | str) else value is None
 
 
 def _refuse_unknown(names: set[str], what: str) -> None:

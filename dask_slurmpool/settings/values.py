@@ -1,6 +1,7 @@
-"""Read values as people type them.
+"""Parse and check the values of settings.
 
-Each reader raises ValueError with the cure; `read` adds the setting's name and the value.
+Each reader raises a ValueError that says what to give.
+`read` adds the setting's name and the value.
 """
 
 import math
@@ -20,7 +21,11 @@ from ..errors import SettingsError, nearest
 
 T = TypeVar("T")
 
-_LEAST_MEMORY = 10**7
+DAY = 86400
+YEAR = 365 * DAY
+
+_MIN_MEMORY = 10**7
+_MAX_BYTES = 2**60
 _NO_LIMIT = ("UNLIMITED", "INFINITE", "-1")
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
@@ -39,14 +44,14 @@ def anything(value: Any) -> Any:
     return value
 
 
-def whole(least: int, most: int) -> Callable[[Any], int]:
+def whole(minimum: int, maximum: int) -> Callable[[Any], int]:
     def reader(value: Any) -> int:
         try:
             number = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
-        if not (number.is_integer() and least <= number <= most):
-            raise ValueError(f"give a whole number from {least} to {most:,}.")
+        if not (number.is_integer() and minimum <= number <= maximum):
+            raise ValueError(f"give a whole number from {minimum} to {maximum:,}.")
         return int(number)
 
     return reader
@@ -89,9 +94,11 @@ def texts(value: Any) -> tuple[str, ...]:
 
 
 def items(value: Any) -> list[Any]:
-    """A list, where people also write its only item alone."""
+    """A list. A single value counts as a list of one."""
     if isinstance(value, Mapping):
         raise ValueError("give a list.")
+    if isinstance(value, bytes | bytearray):
+        raise ValueError("give text, not bytes.")
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
@@ -148,13 +155,13 @@ def size(value: Any) -> int:
         amount = parse_bytes(typed) if re.search(r"\d", typed) else -1
     except (ValueError, OverflowError):
         amount = -1
-    if amount < 0:
+    if not 0 <= amount <= _MAX_BYTES:
         raise ValueError("give a size such as '16GiB' or '500MB'.")
     return int(amount)
 
 
 def memory(value: Any) -> int:
-    if (amount := size(value)) < _LEAST_MEMORY:
+    if (amount := size(value)) < _MIN_MEMORY:
         raise ValueError(f"that is {amount:,} bytes. Give a unit, as in '16GiB'.")
     return amount
 
@@ -162,21 +169,25 @@ def memory(value: Any) -> int:
 def slurm_memory(value: Any) -> int:
     """Bytes, as Slurm reads them: units are binary, and MiB if there is none."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?b?)?", text(value).strip().lower())
-    if not match:
+    amount = float(match[1]) * 1024 ** ("kmgt".index(match[2] or "m") + 1) if match else math.inf
+    if amount > _MAX_BYTES:
         raise ValueError("give a size as Slurm takes it, such as '16G'.")
-    return int(float(match[1]) * 1024 ** ("kmgt".index(match[2] or "m") + 1))
+    return int(amount)
 
 
-def seconds(least: float) -> Callable[[Any], float]:
+def seconds(minimum: float, maximum: float = 100 * YEAR) -> Callable[[Any], float]:
     def reader(value: Any) -> float:
         try:
             duration = float(
                 parse_timedelta(value if isinstance(value, timedelta) else text(value))
             )
-        except (ValueError, KeyError, IndexError, TypeError):
+        except (ValueError, KeyError, IndexError, TypeError, OverflowError):
             duration = math.nan
-        if not least <= duration < math.inf or not re.search(r"\d", str(value)):
-            raise ValueError(f"give a duration such as '90s' or '5m', of {least:g} s or more.")
+        if not minimum <= duration <= maximum or not re.search(r"\d", str(value)):
+            raise ValueError(
+                f"give a duration such as '90s' or '5m', of {minimum:g} s or more "
+                f"and {maximum / DAY:,g} days at most."
+            )
         return duration
 
     return reader
@@ -189,7 +200,11 @@ def walltime(value: Any, ambiguous_from: int = 3600) -> str:
         raise ValueError(f"put the time in quotes, as in '1:30:00', or '{value}' for minutes.")
     if not isinstance(value, timedelta):
         value = text(value).strip()
-        if _SLURM_TIME.fullmatch(value) or value.upper() in _NO_LIMIT:
+        if value.upper() in _NO_LIMIT:
+            return str(value)
+        if match := _SLURM_TIME.fullmatch(value):
+            if _slurm_seconds(match) > 100 * YEAR:
+                raise ValueError("give a time of 100 years at most, or 'UNLIMITED'.")
             return str(value)
         if not re.fullmatch(r"[\d.]+ *[a-zA-Z]+", value):
             raise ValueError("give a time such as '30' (minutes), '2:00:00', '1-00' or '2h'.")
@@ -201,8 +216,11 @@ def minutes(value: str) -> float:
     """A time limit, as Slurm reads it."""
     if not (match := _SLURM_TIME.fullmatch(walltime(value))):
         return math.inf
+    return math.ceil(_slurm_seconds(match) / 60) or math.inf
+
+
+def _slurm_seconds(match: re.Match[str]) -> int:
     days, *parts = match.groups()
     numbers = [int(part) for part in parts if part]
     units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
-    total = int(days or 0) * 86400 + sum(n * unit for n, unit in zip(numbers, units, strict=False))
-    return math.ceil(total / 60) or math.inf
+    return int(days or 0) * DAY + sum(n * unit for n, unit in zip(numbers, units, strict=False))
