@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Limit(NamedTuple):
+    """One resource's limits. No limit is infinity."""
+
     soft: float
     hard: float
 

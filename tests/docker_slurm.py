@@ -129,6 +129,27 @@ def controller_down() -> Iterator[None]:
         yield
 
 
+def munge_down(host: str = "login") -> AbstractContextManager[None]:
+    """Slurm's commands on that host cannot authenticate."""
+    stop = "pid=$(</run/munge/munged.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.05; done"
+    return _changed(host, stop, undo="rig-start munged")
+
+
+def driver_cut_off() -> AbstractContextManager[None]:
+    """The login host, where the tests run, loses the network."""
+    return _unplugged("login")
+
+
+def partition_drained(name: str) -> AbstractContextManager[None]:
+    update = f"scontrol update PartitionName={name} State="
+    return _changed("controller", f"{update}DRAIN", undo=f"{update}UP")
+
+
+def qos_limit(qos: str, limit: str, value: object) -> AbstractContextManager[None]:
+    modify = f"sacctmgr -i modify qos {qos} set {limit}="
+    return _changed("controller", f"{modify}{value}", undo=f"{modify}-1")
+
+
 @contextmanager
 def ssh_refused(*nodes: str) -> Iterator[None]:
     """sshd on these nodes refuses to authenticate ``user``. Open connections stay."""

@@ -12,6 +12,8 @@ from .image import image
 
 
 class _Commands(click.Group):
+    """Shows the package's errors as messages, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -47,6 +47,8 @@ PARTS = {
     "distributed.worker_state_machine": "UnpauseEvent",
     "distributed.worker_state_machine:WorkerState": "available_resources running tasks",
     "distributed.protocol.core": "pickle",
+    "dask.context:GlobalMethod": "__get__ _key",
+    "dask.sizeof": "_register_entry_point_plugins",
 }
 
 

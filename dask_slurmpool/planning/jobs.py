@@ -126,7 +126,7 @@ def after_query(job: Job, status: JobStatus | None, asked_at: float) -> Step | F
     state = job.state
     over = status is None or status.phase == "ended"
     if isinstance(state, Cancelling | Ending):
-        if isinstance(state, Cancelling) or not over or (status and status.state == "COMPLETING"):
+        if not over or (status and status.state == "COMPLETING"):
             return Step(state)
         out_of_memory = status and status.state == "OUT_OF_MEMORY"
         return Step(None, [JobOutOfMemory(job.allocation)] if out_of_memory else [])

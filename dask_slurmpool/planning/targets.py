@@ -48,10 +48,14 @@ def worker_targets(
 
 
 def within_file_limit(
-    wanted: Sequence[WorkerTargets], holdings: Holdings, files: float
+    wanted: Sequence[WorkerTargets], last_round: Sequence[WorkerTargets], files: float
 ) -> list[WorkerTargets]:
-    """Stop growing before the server needs more than `files`. Any kind can have one worker."""
-    allowed = {w.kind.name: min(_asked(w), max(1, holdings.live(w.kind.name))) for w in wanted}
+    """Stop growing before the server needs more than `files`.
+
+    A kind keeps what it was allowed in the last round, and can always have one worker.
+    """
+    had = {want.kind: _asked(want) for want in last_round if want.offer}
+    allowed = {w.kind.name: min(_asked(w), max(1, had.get(w.kind, 0))) for w in wanted}
     left = files - OWN_FILES - sum(allowed[w.kind.name] * _files_each(w) for w in wanted)
     limited = []
     for want in wanted:

@@ -417,6 +417,8 @@ class JobManager:
             await self._end_leases(jobs)
             await self._ask(self._site.cancel(list(jobs.values())))
         except Unavailable as error:
+            # If the pool gives up on these, a query must find them as orphans.
+            self._failed["cancel"] = _now() + tunables.CANCEL_TIMEOUT
             text = "Slurm did not cancel a job, and the pool will try again"
             self._post(Notice(f"{text}: {steps.one_line(str(error))}", "cancel failed"))
             return

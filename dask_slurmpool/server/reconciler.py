@@ -45,6 +45,7 @@ class Reconciler:
         self._updater = StateUpdater(self._state, self._journal)
         self._executor = Executor(self._state, self._updater, self._journal, backends, work)
         self._diagnosis = diagnostics.Diagnosis()
+        self._wanted: list[WorkerTargets] = []  # in the last round
         self._watchers: list[asyncio.Future[None]] = []
         self._due: dict[str, float] = {}
         self._error: Exception | None = None  # of this round
@@ -170,7 +171,7 @@ class Reconciler:
                 self._updater.apply(diagnostics.not_renewed(name, state.config.renew), now)
             state.amend_kind(name, lapsed=name in lapsed)
         wanted = worker_targets(state, holdings, seen.demand, now)
-        wanted = within_file_limit(wanted, holdings, files.available)
+        wanted = self._wanted = within_file_limit(wanted, self._wanted, files.available)
         files.claim(files_needed(wanted))
         for want in wanted:
             state.amend_kind(want.kind.name, peaks=want.peaks)

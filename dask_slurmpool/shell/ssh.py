@@ -139,9 +139,7 @@ class SshShell:
                     **login.options,
                 )
             except asyncssh.HostKeyNotVerifiable:
-                raise LoginRefused(
-                    f"ssh to {name} was refused: {login.policy.objection}."
-                ) from None
+                raise LoginRefused(f"ssh to {name} was refused: {login.policy.problem}.") from None
             except asyncssh.PermissionDenied as error:
                 raise LoginRefused(
                     f"ssh to {name} failed: {error}. It needs a key or an agent that works "

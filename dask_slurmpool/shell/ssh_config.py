@@ -25,14 +25,14 @@ class HostKeyPolicy(asyncssh.SSHClient):
 
     def __init__(self, known: SSHKnownHosts, accept_new: bool) -> None:
         self._known, self._accept_new = known, accept_new
-        self.objection = "its host key is not trusted"
+        self.problem = "its host key is not trusted"
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: Any) -> bool:
         keys, authorities, *_ = self._known.match(host, addr, None if port == 22 else port)
         if keys or authorities:
-            self.objection = "its host key has changed from the one in the known hosts"
+            self.problem = "its host key has changed from the one in the known hosts"
             return False
-        self.objection = "its host key is not in the known hosts, so ssh would ask"
+        self.problem = "its host key is not in the known hosts, so ssh would ask"
         return self._accept_new
 
 

@@ -1,5 +1,6 @@
 """Deaths that no running task explains, and tasks that no walltime is long enough for."""
 
+import ctypes
 import os
 import signal
 import time
@@ -7,8 +8,8 @@ import time
 import dask
 import numpy as np
 import pytest
-from distributed import Event, KilledWorker
-from support import eventually, running
+from distributed import KilledWorker
+from support import eventually
 
 from dask_slurmpool import NoRoomError
 from dask_slurmpool.model.events import JobRetimed
@@ -45,22 +46,28 @@ def test_a_task_whose_inputs_kill_the_worker_ends_too(make):
 def test_a_failed_task_can_be_retried(make, tmp_path):
     with dask.config.set({"distributed.scheduler.allowed-failures": 0}):
         _, client = make(site="local", n_workers=1)
-    task = client.submit(lambda: (tmp_path / "mended").exists() or os._exit(1))
+    task = client.submit(lambda: (tmp_path / "fixed").exists() or os._exit(1))
     with pytest.raises(KilledWorker):
         task.result()
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     task.retry()
     assert task.result() is True
 
 
-def test_a_task_that_three_walltimes_cut_off_fails(make):
+@pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL], ids=["free", "holds the GIL"])
+def test_a_task_that_three_walltimes_cut_off_fails(make, tmp_path, library):
     """The local site has no walltime, so each allocation is given one when the task runs."""
     cluster, client = make(site="local", n_workers=1)
-    task = client.submit(lambda: Event("never").wait())
-    for _ in range(3):
-        before = eventually(lambda: running(cluster))
-        eventually(lambda: any(w.executing for w in cluster.scheduler.workers.values()))
-        cluster._server._inbox.post(JobRetimed(cluster.ledger.held[0].id, time.monotonic()))
-        eventually(lambda: running(cluster).isdisjoint(before))  # noqa: B023
+
+    def endless():
+        (tmp_path / str(os.getpid())).touch()
+        library(None).sleep(999)
+
+    task = client.submit(endless, resources={"default": 1}, priority=1)
+    behind = client.submit(abs, -1, resources={"default": 1})
+    for runs in (1, 2, 3):
+        eventually(lambda: len(list(tmp_path.iterdir())) == runs)  # noqa: B023
+        cluster._server._inbox.post(JobRetimed(cluster.ledger.held[0].id, time.monotonic() + 1))
     with pytest.raises(NoRoomError, match=r"3 times\. Raise `walltime`"):
         task.result()
+    assert (behind.result(), len(list(tmp_path.iterdir()))) == (1, 3)

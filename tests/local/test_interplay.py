@@ -111,3 +111,52 @@ def test_ctrl_c_in_the_constructor_leaves_nothing_listening():
         SlurmCluster(site="local", cores=1, memory="1GB", scheduler_cls=Slow)
     assert interrupted.is_set()
     assert listening() <= before
+
+
+@pytest.mark.parametrize("name", ["a", "tcp://127.0.0.1:9"])
+def test_a_task_that_names_no_known_worker_is_reported_and_keeps_no_node(make, name):
+    cluster, client = make(site="local", idle_timeout=0)
+    cluster.adapt(interval="100ms")
+    task = client.submit(abs, 1, workers=name)
+    eventually(lambda: told(cluster, f"only on {name}, but no worker has that name"))
+    eventually(lambda: not cluster.ledger.allocations)
+    assert task.status == "pending"
+
+
+def test_a_drain_that_raises_is_tried_again_and_loses_nothing(pair, monkeypatch):
+    cluster, client = pair
+    scattered = [client.scatter(address, workers=address) for address in client.nthreads()]
+    real, errors = cluster.scheduler.request_acquire_replicas, [KeyError("once")]
+
+    def acquire(*arguments, **keywords):
+        if errors:
+            raise errors.pop()
+        real(*arguments, **keywords)
+
+    monkeypatch.setattr(cluster.scheduler, "request_acquire_replicas", acquire)
+    cluster.scale(1)
+    eventually(lambda: len(cluster.ledger.workers) == 1)
+    assert told(cluster, "KeyError('once')")
+    assert len(set(client.gather(scattered))) == 2
+
+
+def test_adapt_covers_later_kinds_until_it_is_stopped_and_scale_overrides_it(make):
+    cluster, _ = make(site="local")
+    kind = {"cores": 1, "memory": "1GiB"}
+    adaptation = cluster.adapt(minimum=1)
+    cluster.add_kind("early", kind)
+    cluster.add_kind("scaled", kind)
+    cluster.scale(0, kind="scaled")
+    cluster.wait_for_workers(1)
+    assert [kind.adaptive for kind in cluster.ledger.kinds.values()] == [True, True, False]
+    adaptation.stop()
+    cluster.add_kind("late", kind)
+    cluster.wait_for_workers(1)
+    found = [(kind.adaptive, kind.wanted) for kind in cluster.ledger.kinds.values()]
+    assert found == [(False, 1), (False, 0), (False, 0), (False, 0)]
+
+
+@pytest.mark.parametrize("bound", [{"minimum_cores": 10**9}, {"minimum_memory": "1PB"}], ids=str)
+def test_a_minimum_past_the_limit_on_workers_is_refused(make, bound):
+    with pytest.raises(SettingsError, match="200,000 at most"):
+        make(site="local")[0].adapt(**bound)

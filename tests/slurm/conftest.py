@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from docker_slurm import NODES, processes_of_user
@@ -40,3 +42,23 @@ def occupy():
     yield occupy
     if ids:
         sh("scancel", *ids)
+
+
+@pytest.fixture
+def folder():
+    """An empty folder that every host sees."""
+    with tempfile.TemporaryDirectory(dir=Path.home()) as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def wrapper(folder):
+    """Writes a shell script, as sites put in front of a command, and returns its path."""
+
+    def wrapper(name, text):
+        path = folder / name
+        path.write_text(f"#!/bin/bash\ncd {os.fspath(folder)}\n{text}\n")
+        path.chmod(0o755)
+        return path
+
+    return wrapper

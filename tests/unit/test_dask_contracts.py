@@ -25,6 +25,7 @@ from distributed import (
     Worker,
     secede,
     wait,
+    worker_client,
 )
 from distributed.comm import Comm
 from distributed.core import Status
@@ -32,7 +33,9 @@ from distributed.diskutils import WorkSpace
 from distributed.protocol.serialize import ToPickle
 
 from dask_slurmpool import SlurmCluster
-from dask_slurmpool.dask_internals.holds import fail
+from dask_slurmpool.dask_internals.demand import awaited_by_tasks
+from dask_slurmpool.dask_internals.holds import Holds, fail
+from dask_slurmpool.dask_internals.patches import extend_tcp_timeout
 from dask_slurmpool.node.keys import hardened
 from dask_slurmpool.server.keys import make_keys
 
@@ -277,3 +280,43 @@ def test_one_broken_tls_connection_does_not_break_the_others():
         healthy.setblocking(False)
         with pytest.raises(ssl.SSLWantReadError):
             healthy.recv(1)
+
+
+async def test_a_workers_stream_has_a_socket_by_the_time_that_it_runs(dask_):
+    scheduler, worker, _ = dask_
+    await until(lambda: scheduler.running)
+    extend_tcp_timeout(scheduler, worker.address, 321)
+    connection = scheduler.stream_comms[worker.address].comm.stream.socket
+    assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 321_000
+
+
+async def test_a_tasks_own_client_is_known_by_its_name():
+    def parent():
+        with worker_client() as inner:
+            needed = inner.submit(str, inner.submit(abs, -1, resources={"none": 1}))
+            return Event("go", inner).wait() and needed.cancel()
+
+    async with (
+        Scheduler(dashboard=False, **LOOPBACK) as scheduler,
+        Worker(scheduler.address, **LOOPBACK),
+        # Or the worker, being in this process, would use it.
+        Client(scheduler.address, asynchronous=True, set_as_default=False) as client,
+    ):
+        assert awaited_by_tasks(scheduler) is None
+        task = client.submit(parent)
+        await until(lambda: awaited_by_tasks(scheduler) == {(("none", 1),)})
+        await Event("go", client).set()
+        await task
+
+
+async def test_a_task_can_be_held_even_in_the_queue_and_let_go_again(dask_):
+    scheduler, _, client = dask_
+    holds, tasks = Holds(scheduler), client.map(lambda _: Event("go").wait(), range(10))
+    await until(lambda: scheduler.queued)
+    held = scheduler.queued.peek()
+    holds.hold(held, "test")
+    await Event("go").set()
+    await wait([task for task in tasks if task.key != held.key])
+    assert held.state == "no-worker"
+    holds.release(held, "test")
+    await wait(tasks)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from dask_slurmpool.model.jobs import TimeLimits
 from dask_slurmpool.model.sizes import Size
 from dask_slurmpool.slurm import parsers, rest_parsers
 from dask_slurmpool.slurm.site import Unavailable
@@ -130,3 +131,16 @@ def test_host_lists_keep_their_padding_and_their_order(expression, names):
 )
 def test_gpus_are_counted_in_each_spelling(gres, found):
     assert parsers.gpus(gres) == found
+
+
+@versions
+def test_time_limits(version):
+    limits = parsers.time_limits(said(version, "job-pending"), said(version, "partitions"))
+    assert limits == TimeLimits(3600, {"short": 600})
+
+
+@replies
+def test_time_limits_through_slurmrestd(file):
+    reply = json.loads((RECORDED / file).read_text())
+    (job,) = (job for job in reply["jobs"] if job["name"] == "too|long")
+    assert rest_parsers.time_limits(job, reply["partitions"]) == TimeLimits(3600, {"short": 600})

@@ -1,14 +1,22 @@
 """Lost allocations, nodes, agents and workers are replaced, and the right task is blamed."""
 
 import os
+import shlex
 import signal
+import subprocess
+import sys
 import time
+from functools import partial
+from pathlib import Path
 
 import dask
+import psutil
 import pytest
 from distributed import Event, KilledWorker, get_worker, wait
 from docker_slurm import as_root, controller_down, link_down, power_off, processes_of_user
 from support import eventually, live_jobs, nodes, queue, running, sh, told
+
+from dask_slurmpool import SlurmPoolError
 
 
 def slow_square(number):
@@ -136,3 +144,64 @@ def test_while_the_controller_is_down_nothing_is_torn_down_or_doubled(strict):
     assert running(cluster) > before
     assert len(queue()) == 2
     assert jobs[0] in queue()
+
+
+def test_each_loss_is_reported(make):
+    cluster, client = make(n_workers=1)
+    held = client.map(abs, [-1, -2])
+    for number in range(1, 5):
+        wait(client.submit(sum, held, pure=False))
+        eventually(lambda: sum(map(len, client.has_what().values())) == 2)
+        (job,) = live_jobs()
+        sh("scancel", job.id)
+        text = f"Job {job.id} ended while its workers held 2 results."
+        eventually(partial(told, cluster, text), what=lambda: cluster.ledger)
+        assert sum("held 2 results" in entry.text for entry in cluster.ledger.events) == number
+
+
+@pytest.mark.parametrize("half", ["Nannies", "forking"])
+def test_a_task_that_kills_its_agent_fails_and_its_neighbours_finish(make, half, folder):
+    cluster, client = make(n_workers=4)
+
+    def killer():
+        with (folder / "runs").open("a") as runs:
+            runs.write("x")
+        forking = psutil.Process().parent()
+        (forking if half == "forking" else forking.parent()).kill()
+        time.sleep(60)
+
+    neighbours = client.map(lambda number: Event("go").wait() and number, range(3), priority=1)
+    with pytest.raises(SlurmPoolError, match=r"The agent on node\d+ ended while task 'killer-"):
+        client.submit(killer).result()
+    Event("go").set()
+    assert client.gather(neighbours) == [0, 1, 2]
+    assert 4 <= len((folder / "runs").read_text()) <= 7
+    assert told(cluster, "ended, with 4 workers")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("submit", ["salloc", "sbatch"])
+def test_a_task_that_runs_its_job_out_of_memory_fails(make, submit):
+    _, client = make(n_workers=1, exclusive=False, submit=submit)
+
+    def hog():
+        """The kernel picks the agent, as it may where workers share their pages with it."""
+        Path(f"/proc/{os.getppid()}/oom_score_adj").write_text("1000")
+        subprocess.run([sys.executable, "-c", "import time; b = b'x' * 2**31; time.sleep(60)"])
+        time.sleep(60)
+
+    with pytest.raises(SlurmPoolError, match="more memory than the whole job has"):
+        client.submit(hog).result()
+    assert client.submit(abs, -1).result() == 1
+
+
+def test_a_worker_that_is_stuck_starting_is_replaced_alone(make):
+    hang = (
+        "import time\ndef dask_setup(worker):\n    worker.name == 'default-2' and time.sleep(999)"
+    )
+    cluster, _ = make(
+        n_workers=3, start_timeout=8, worker_extra_args=["--preload", shlex.quote(hang)]
+    )
+    cluster.wait_for_workers(3, timeout=60)
+    assert running(cluster) == {"default-1", "default-3", "default-4"}

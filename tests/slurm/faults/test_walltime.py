@@ -1,5 +1,6 @@
 """Work outlasts walltimes; a forgotten pool does not."""
 
+import ctypes
 import time
 
 import dask
@@ -74,3 +75,18 @@ def test_the_real_end_is_followed_when_it_moves(make):
     assert running(cluster) != before
     assert scattered.result() == "kept"
     assert not all(task.done() for task in busy)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_a_task_that_holds_the_gil_past_the_walltime_fails_after_three(make, folder):
+    _, client = make(n_workers=1, walltime="1:00")
+
+    def hold_the_gil():
+        with (folder / "runs").open("a") as runs:
+            runs.write("x")
+        ctypes.PyDLL(None).sleep(999)
+
+    with pytest.raises(NoRoomError, match=r"3 times\. Raise `walltime`"):
+        client.submit(hold_the_gil).result()
+    assert (folder / "runs").read_text() == "xxx"

@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from distributed import Adaptive, Event, get_worker, wait
+from distributed import Adaptive, Event, get_worker, wait, worker_client
 from docker_slurm import NODES, as_root
 from support import IMAGES, eventually, live_jobs, nodes, queue, running, sh, told
 
@@ -252,3 +252,31 @@ def test_an_agent_without_workers_gives_its_memory_to_others(make):
     cluster.wait_for_workers(2)
     eventually(lambda: _count_agents(node) == 1)
     assert nodes(cluster) == [node]
+
+
+def test_a_result_is_handed_to_a_kind_that_needs_the_whole_maximum(make):
+    cluster, client = make(kinds={"one": SMALL, "four": {"cores": 4, "memory": "1GiB"}})
+    cluster.adapt(maximum_cores=4)
+    first = client.submit(abs, -1, resources={"one": 1})
+    second = client.submit(str, first, resources={"four": 1})
+    assert client.submit(len, second, resources={"one": 1}).result(timeout=60) == 1
+    eventually(lambda: sum(len(worker.cores) for worker in cluster.ledger.workers) <= 4)
+
+
+@pytest.mark.parametrize("limit", ["max_nodes", "maximum"])
+def test_a_task_that_waits_for_a_kind_that_it_keeps_out_does_not_hang(make, limit):
+    kinds = {"small": SMALL, "whole": {"cores": 16, "memory": "1GiB"}}
+    cluster, client = make(kinds=kinds, max_nodes=1 if limit == "max_nodes" else None)
+    cluster.adapt(maximum_cores=16 if limit == "maximum" else None)
+
+    def parent():
+        with worker_client() as inner:
+            child = inner.submit(abs, -1, resources={"whole": 1})
+            return inner.submit(str, child).result()
+
+    task = client.submit(parent, resources={"small": 1})
+    if limit == "maximum":
+        assert task.result(timeout=60) == "1"
+    else:
+        with pytest.raises(NoRoomError, match=r"max_nodes=1 leaves no room .* 'whole'"):
+            task.result(timeout=60)

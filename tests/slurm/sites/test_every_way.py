@@ -8,6 +8,8 @@ import pytest
 from docker_slurm import REST_URL, power_off, processes_of_user
 from support import IMAGES, eventually, live_jobs, nodes, running, sh, start_driver
 
+from dask_slurmpool import JobRefusedError
+
 WAYS = {
     "defaults": {},
     "salloc-srun": {"submit": "salloc", "launcher": "srun"},
@@ -98,3 +100,12 @@ def test_workers_run_in_an_image(make, way):
     cluster.scale(1)
     cluster.wait_for_workers(1, timeout=90)
     assert client.submit(lambda: __import__("humanize").__version__).result() == "4.12.3"
+
+
+@pytest.mark.parametrize("site", [None, REST_URL])
+def test_a_walltime_over_the_partitions_limit_is_named_with_the_limit(make, jwt, site):
+    cluster, _ = make(n_workers=1, site=site, queue="short", walltime="1:00:00")
+    with pytest.raises(
+        JobRefusedError, match=r"`walltime`, 01:00:00, .* 00:10:00 in partition short"
+    ):
+        cluster.wait_for_workers(1, timeout=30)

@@ -212,3 +212,34 @@ def test_the_users_defaults_for_slurms_commands_mislead_nothing(make, monkeypatc
         cluster.close()
     assert "QOS=low" in job
     assert not live_jobs()
+
+
+def test_one_partitions_refusal_of_mem_changes_no_others_jobs(make, wrapper):
+    picky = """case "$*" in *--mem=0*--partition=gpu*) echo 'Do not give --mem' >&2; exit 1; esac"""
+    commands = {name: wrapper(name, f'{picky}\nexec {name} "$@"') for name in ("salloc", "sbatch")}
+    kind = {"cores": 1, "memory": "1GiB"}
+    cluster, _ = make(kinds={"gpu": {**kind, "queue": "gpu"}, "cpu": kind}, commands=commands)
+    for name in cluster.ledger.kinds:
+        cluster.scale(1, kind=name)
+        cluster.wait_for_workers(1, timeout=60, kind=name)
+    first, second = (node.capacity.memory + OWN_MEMORY for node in cluster.ledger.nodes)
+    assert first == 16 * 500 * MIB
+    assert second >= 24000 * MIB
+
+
+@pytest.mark.parametrize("partitions", ["short,shared", "shared,short"])
+def test_a_job_that_only_one_of_its_partitions_allows_waits_for_it(make, occupy, partitions):
+    theirs = occupy(*NODES)
+    cluster, _ = make(n_workers=1, queue=partitions, walltime="30:00")
+    eventually(lambda: any(job.reason for job in cluster.ledger.pending))
+    (job,) = cluster.ledger.pending
+    eventually(lambda: cluster.ledger.now > job.asked_at + 6)  # a refusal would have come
+    sh("scancel", theirs[0])
+    cluster.wait_for_workers(1, timeout=90)
+    assert cluster.ledger.held[0].job_id == job.job_id
+
+
+def test_a_filter_that_always_says_to_try_again_is_shown_at_once(make, wrapper):
+    refuse = wrapper("refuse", "echo 'Fix your project code and try again' >&2; exit 1")
+    cluster, _ = make(n_workers=1, commands={"salloc": refuse, "sbatch": refuse})
+    eventually(lambda: told(cluster, "Fix your project code"), 5)
