@@ -23,13 +23,13 @@ def pool(fills, first="etl", reason="Resources", events=(), failure=None):
     ledger, capacity = Ledger(), Size(64, 256 * GIB, 4)
     for number, fill in enumerate(fills, 1):
         request, name = Request(kinds[0], 1, capacity), f"node{number:04}"
-        asked = ledger.ask(request, 0)
+        asked = ledger.add_pending(request, 0)
         held = Held(asked.id, request, str(7000 + number), (name,), 7200, 5500)
-        ledger.enter(held, [Node(name, capacity, allocation=held.id)])
+        ledger.add_held(held, [Node(name, capacity, allocation=held.id)])
         for kind, workers in zip(kinds, fill, strict=True):
             booked = ledger.book(NodeKey(held.id, name), kind, workers, 0)
             ledger.move([worker.name for worker in booked], "running", 0)
-    waiting = ledger.ask(Request(kinds[1], 1, capacity), 40)
+    waiting = ledger.add_pending(Request(kinds[1], 1, capacity), 40)
     ledger.amend(waiting.id, job_id="9999", reason=reason, expected_start="14:30")
     holdings = ledger.holdings()
 

@@ -41,9 +41,9 @@ def settle(ledger, kinds, numbers, load=lambda name: Load(), **limits):
             match step:
                 case actions.SubmitJob(request):
                     asked += 1
-                    number = ledger.ask(request, 0).id
+                    number = ledger.add_pending(request, 0).id
                     node = Node("n", NODE, allocation=number)
-                    ledger.enter(Held(number, request, str(number), ("n",)), [node])
+                    ledger.add_held(Held(number, request, str(number), ("n",)), [node])
                 case actions.StartWorkers(key, kind, number):
                     ledger.move([w.name for w in ledger.book(key, kind, number, 0)], "running", 0)
                 case actions.Drain(names):
@@ -70,7 +70,7 @@ def check_bookings(ledger):
 @given(st.lists(st.tuples(sizes, st.integers(1, 4), st.booleans()), max_size=30))
 def test_the_ledger_never_books_a_core_a_byte_or_a_gpu_twice(steps):
     ledger = Ledger()
-    ledger.enter(Held(1, None, "1", ("n",)), [Node("n", NODE, allocation=1)])
+    ledger.add_held(Held(1, None, "1", ("n",)), [Node("n", NODE, allocation=1)])
     (key,) = ledger.nodes
     names = []
     for size, number, free_one in steps:
@@ -90,7 +90,7 @@ def test_the_ledger_never_books_a_core_a_byte_or_a_gpu_twice(steps):
 
 def test_a_worker_gets_neighbouring_cores_where_a_gap_is_wide_enough():
     ledger = Ledger()
-    ledger.enter(Held(1, None, "1", ("n",)), [Node("n", NODE, allocation=1)])
+    ledger.add_held(Held(1, None, "1", ("n",)), [Node("n", NODE, allocation=1)])
     (key,), (one, four) = ledger.nodes, kinds_of(Size(1, 1), Size(4, 1))
     workers = ledger.book(key, one, 8, 0)
     ledger.unbook(worker.name for worker in workers[::2])
