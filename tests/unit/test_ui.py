@@ -78,7 +78,7 @@ def test_a_thousand_unlike_nodes_fit_a_screen_and_are_all_counted():
 def test_drawing_never_goes_through_the_workers(monkeypatch):
     ledger = pool([(64, 0)] * 20)
     for node in ledger.nodes:
-        node.tally()
+        node.precompute()
     monkeypatch.setattr(Node, "workers", property(lambda _: 1 / 0), raising=False)
     assert "1,280 etl" in as_text(ledger)
     assert "1,280 etl" in as_page(ledger)
