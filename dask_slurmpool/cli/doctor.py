@@ -105,7 +105,7 @@ class _Examination:
         try:
             return await submit()
         except JobRefusedError as refusal:
-            if not self._settings().exclusive:
+            if self._settings().exclusive is False:
                 raise
             try:
                 job = await submit(exclusive=False)

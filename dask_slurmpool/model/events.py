@@ -88,6 +88,19 @@ class NodeLost:
 
 
 @dataclass(frozen=True)
+class NodeMeasured:
+    """An agent has found that the job can use no more than this of its node. None is no limit.
+
+    `memory` is before the pool's own needs.
+    """
+
+    node: NodeKey
+    cores: int | None = None
+    memory: int | None = None
+    gpus: int | None = None
+
+
+@dataclass(frozen=True)
 class WorkerJoined:
     """The scheduler can give this worker tasks."""
 
@@ -173,6 +186,7 @@ Event = (
     | JobEnded
     | JobOutOfMemory
     | NodeLost
+    | NodeMeasured
     | WorkerJoined
     | WorkerDisconnected
     | WorkerCrashed

@@ -4,7 +4,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .sizes import Size
+from .group_job import GroupJob
+from .sizes import Amount, Size
 
 # Slurm's options by their long names. A flag has no value.
 Options = tuple[tuple[str, str | None], ...]
@@ -43,6 +44,8 @@ class Kind:
     group: int = 1  # workers in one of dask-jobqueue's "jobs"
     gpu_type: str | None = None
     source: Options = ()  # where its nodes come from; kinds that agree on it share nodes
+    exclusive: bool | None = None  # where its own directives say so; else the cluster's setting
+    job: GroupJob = GroupJob()
     software: Software = Software()
     extra_resources: Mapping[str, float] = field(default_factory=dict)
 
@@ -56,7 +59,7 @@ class Kind:
         return self.source, self.size.gpus > 0
 
     @property
-    def bulk(self) -> tuple[int, int, int]:
+    def bulk(self) -> tuple[Amount, Amount, int]:
         """AgentConfig kinds by how hard they are to find room for."""
         return self.size.gpus, self.size.cores, self.size.memory
 

@@ -48,9 +48,10 @@ class Node:
     name: str
     capacity: Size
     addresses: tuple[str, ...] = ()  # to try, in order, where `name` does not resolve
-    gpu_type: str | None = None
+    gpu_types: tuple[str | None, ...] = ()  # of each device, in the order of `gpu_ids`
     gpu_ids: tuple[int, ...] = ()
     portion: float = 1  # of the node's cores, that the allocation has
+    memory_known: bool = True  # if not, no worker starts until an agent has measured the node
     allocation: int = 0
     workers: Mapping[str, Worker] = field(default_factory=dict)
     agents: tuple[Kind, ...] = field(default=(), repr=False)  # kinds that one was launched for

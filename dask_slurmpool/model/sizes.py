@@ -1,16 +1,23 @@
 """Cores, memory and GPUs: the three things that the ledger books."""
 
+import math
+from fractions import Fraction
 from typing import NamedTuple
 
 from dask.utils import format_bytes
 
+Amount = int | Fraction
+
 
 class Size(NamedTuple):
-    """An amount of each: of a worker, of a node, or of what is left of one."""
+    """An amount of each: of a worker, of a node, or of what is left of one.
 
-    cores: int = 0
+    Workers can share cores and GPUs. Their amounts are then fractions, which add up exactly.
+    """
+
+    cores: Amount = 0
     memory: int = 0
-    gpus: int = 0
+    gpus: Amount = 0
 
     def plus(self, other: "Size", times: int = 1) -> "Size":
         return Size(
@@ -32,12 +39,21 @@ class Size(NamedTuple):
 
     def share_of(self, whole: "Size") -> float:
         """The largest fraction of `whole` that this takes in any of the three."""
-        return max((part / all_ for part, all_ in zip(self, whole, strict=True) if all_), default=0)
+        pairs = zip(self, whole, strict=True)
+        return float(max((part / all_ for part, all_ in pairs if all_), default=0))
+
+    def rounded_up(self) -> "Size":
+        """Slurm grants only whole cores and GPUs."""
+        return Size(math.ceil(self.cores), self.memory, math.ceil(self.gpus))
 
     def __str__(self) -> str:
         gpus = f", {count(self.gpus, 'GPU')}" if self.gpus else ""
         return f"{count(self.cores, 'core')}, {format_bytes(self.memory)}{gpus}"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def digits(number: Amount) -> str:
+    return f"{int(number):,}" if number == int(number) else f"{float(number):,.2f}".rstrip("0")
+
+
+def count(number: Amount, noun: str) -> str:
+    return f"{digits(number)} {noun}{'' if number == 1 else 's'}"

@@ -19,8 +19,8 @@ class PoolConfig:
 
     max_nodes: int | None
     nodes_per_allocation: int
-    exclusive: bool
-    idle_timeout: float
+    exclusive: bool | None  # none is "auto"
+    idle_timeout: float | None
     renew: bool
     renew_margin: float | None
     drain_margin: float | None

@@ -165,7 +165,7 @@ def review_request(state: PoolState, action: SubmitJob) -> Iterator[Notice]:
     if not state.config.job_id:
         return
     own = [n for n in ledger.nodes.values() if ledger.allocations[n.allocation].request is None]
-    if own and not any(suits(kind, node.capacity, node.gpu_type) for node in own):
+    if own and not any(suits(kind, node.capacity, node.gpu_types) for node in own):
         yield Notice(
             f"A worker of kind {kind.name!r} ({kind.size}) does not fit in your job "
             f"{state.config.job_id} ({own[0].capacity}), so other nodes are asked for.",

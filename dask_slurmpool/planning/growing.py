@@ -1,5 +1,6 @@
 """Find room for missing workers: on held nodes, then on queued ones, then on new ones."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,10 +27,12 @@ class Room:
         if request and request.kind.source != kind.source:
             return False
         if self.node:
-            usable = suits(kind, self.node.capacity, self.node.gpu_type)
+            usable = suits(kind, self.node.capacity, self.node.gpu_types)
             return usable and self.node.name not in want.avoid
         assert request
-        return suits(kind, request.expected, request.kind.gpu_type)
+        return suits(
+            kind, request.expected, [request.kind.gpu_type] * math.ceil(request.kind.size.gpus)
+        )
 
     def take(
         self, wants: Sequence[WorkerTargets], missing: Counter[str]

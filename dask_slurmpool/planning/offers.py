@@ -16,8 +16,9 @@ def usable(granted: Size) -> Size:
     return granted._replace(memory=max(0, granted.memory - OWN_MEMORY))
 
 
-def suits(kind: Kind, capacity: Size, gpu_type: str | None) -> bool:
-    return capacity.holds(kind.size) > 0 and kind.gpu_type in (None, gpu_type)
+def suits(kind: Kind, capacity: Size, gpu_types: Sequence[str | None]) -> bool:
+    typed = kind.gpu_type is None or gpu_types.count(kind.gpu_type) >= kind.size.gpus
+    return typed and capacity.holds(kind.size) > 0
 
 
 def for_kind(
@@ -28,7 +29,7 @@ def for_kind(
     if named := options.get("partition"):
         return tuple(nodes for name, _, nodes in partitions if name in named.split(","))
     default = tuple(nodes for _, is_default, nodes in partitions if is_default)
-    if any(suits(kind, usable(nodes.capacity), nodes.gpu_type) for nodes in default):
+    if any(suits(kind, usable(nodes.capacity), nodes.gpu_types) for nodes in default):
         return default
     # The site may send the job elsewhere, as many do with those that ask for GPUs.
     return tuple(nodes for _, _, nodes in partitions)
@@ -39,9 +40,9 @@ def offer(kind: Kind, classes: Sequence[NodeClass], exclusive: bool) -> Offer:
     if not classes:
         return Offer(group, guessed=exclusive)
     classes = [replace(c, capacity=usable(c.capacity)) for c in classes]
-    suitable = [c for c in classes if suits(kind, c.capacity, c.gpu_type)]
+    suitable = [c for c in classes if suits(kind, c.capacity, c.gpu_types)]
     if not suitable:
-        raise _too_large(kind, [(c.capacity, c.gpu_type) for c in classes])
+        raise _too_large(kind, [(c.capacity, c.gpu_types) for c in classes])
     if not exclusive:
         return Offer(group)
     commonness: Counter[Size] = Counter()
@@ -67,13 +68,14 @@ def granted_too_little(kind: Kind, node: Node) -> NoRoomError:
     )
 
 
-def _too_large(kind: Kind, nodes: Sequence[tuple[Size, str | None]]) -> NoRoomError:
-    def describe(size: Size, gpu_type: str | None) -> str:
-        return f"{size} ({gpu_type})" if gpu_type else str(size)
+def _too_large(kind: Kind, nodes: Sequence[tuple[Size, tuple[str | None, ...]]]) -> NoRoomError:
+    def describe(size: Size, gpu_types: Sequence[str | None]) -> str:
+        named = ", ".join(dict.fromkeys(filter(None, gpu_types)))
+        return f"{size} ({named})" if named else str(size)
 
     largest = sorted(set(nodes), key=lambda node: node[0], reverse=True)[:4]
     return NoRoomError(
-        f"A worker of kind {kind.name!r} needs {describe(kind.size, kind.gpu_type)}, which no "
+        f"A worker of kind {kind.name!r} needs {describe(kind.size, [kind.gpu_type])}, which no "
         f"node has. Nodes offer: {'; '.join(describe(*node) for node in largest)}. "
         "Make the worker smaller (cores, memory, gpus, processes) or choose another queue."
     )

@@ -35,7 +35,11 @@ def worker_targets(
             continue
         settled = _settled(holdings, now - bounds.interval)
         for want in adapt(bounds, followers, demand, for_data, settled, now):
-            want = replace(want, linger=config.idle_timeout, max_nodes=max_nodes)
+            want = replace(
+                want,
+                linger=60 if config.idle_timeout is None else config.idle_timeout,
+                max_nodes=max_nodes,
+            )
             if config.max_nodes is None and bounds.maximum == UNLIMITED:
                 if holdings.live(want.kind.name) < want.min_workers:
                     want = replace(want, provision_up_to=want.min_workers)

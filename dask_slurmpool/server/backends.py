@@ -116,7 +116,7 @@ def _site_and_launchers(
     login = SshShell([host], **options, **keepalive) if host else None
     slurm = SlurmClient(login or LocalShell(), settings)
     launchers: list[Launcher] = [SshLauncher(login, **keepalive), SrunLauncher(slurm)]
-    if not settings.exclusive:
+    if settings.exclusive is False:
         launchers.reverse()  # where jobs share a node, an ssh login lands in the newest
     chosen = [launcher for launcher in launchers if settings.launcher in ("auto", launcher.name)]
     return CommandSite(slurm, settings, leases), chosen, slurm.shell

@@ -119,7 +119,8 @@ class StateUpdater:
             if isinstance(result, SlurmPoolError):
                 raise result
             state.amend_kind(
-                name, offer=offer(state.kinds[name].kind, result, state.config.exclusive)
+                name,
+                offer=offer(state.kinds[name].kind, result, state.config.exclusive is not False),
             )
         except SlurmPoolError as error:
             self._track(name, failed(state.kinds[name].failures, error))
@@ -150,10 +151,10 @@ class StateUpdater:
         for node in nodes:
             if held.id in state.early_agents:
                 self._ledger.note_agent(node.key, kind)
-            if not suits(kind, node.capacity, node.gpu_type):
+            if not suits(kind, node.capacity, node.gpu_types):
                 fault = Fault(granted_too_little(kind, node), of_kind=True, retryable=False)
                 self.record_fault(kind.name, fault, node.name, now)
-            elif (known := state.kinds[kind.name].offer) and state.config.exclusive:
+            elif (known := state.kinds[kind.name].offer) and state.config.exclusive is not False:
                 expected = expectation(kind, node.capacity)
                 state.amend_kind(kind.name, offer=replace(known, expected=expected, guessed=False))
 

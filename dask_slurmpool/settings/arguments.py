@@ -66,6 +66,15 @@ def _shell(value: Any) -> tuple[str, ...]:
     return ("bash" if PurePath(program).name == "sh" else program, *flags)
 
 
+def _exclusive(value: Any) -> bool | None:
+    if str(value).strip().lower() == "auto":
+        return None
+    try:
+        return values.flag(value)
+    except ValueError:
+        raise ValueError("give 'auto', True or False.") from None
+
+
 def _token(value: Any) -> Callable[[], str]:
     return value if callable(value) else partial(values.word, values.word(value))
 
@@ -111,13 +120,13 @@ class Arguments:
     job_name: str = _setting(values.word, "dask-worker")
     job_directives_skip: tuple[str, ...] = _setting(values.texts, ())
     nodes_per_allocation: int = _setting(values.whole(1, MOST_NODES), 1)
-    exclusive: bool = _setting(values.flag, True)
+    exclusive: bool | None = _setting(_exclusive)  # none is "auto"
     submit: str = _setting(values.choice("auto", "salloc", "sbatch"), "auto")
     job_id: int | None = _setting(values.whole(1, 2**63))
     # The pool.
     n_workers: int = _setting(values.whole(0, MOST_WORKERS), 0)
     max_nodes: int | None = _setting(values.whole(1, MOST_NODES))
-    idle_timeout: float = _setting(values.seconds(0, values.YEAR), 60.0)
+    idle_timeout: float | None = _setting(values.seconds(0, values.YEAR))
     renew: bool = _setting(values.flag, True)
     renew_margin: float | None = _setting(values.seconds(1, values.YEAR))
     drain_margin: float | None = _setting(values.seconds(1, values.YEAR))

@@ -78,7 +78,9 @@ class CommandSite(Site):
             "sinfo", "--noheader", "--all", "--exact", f"--format={parsers.SINFO_FORMAT}"
         )
         partitions = ""
-        if self._settings.exclusive:  # only then does it matter which of them share nodes
+        if (
+            self._settings.exclusive is not False
+        ):  # only then does it matter which of them share nodes
             with contextlib.suppress(Unavailable):
                 partitions = await self._slurm.ask("scontrol", "--oneliner", "show", "partition")
         return for_kind(kind, await asyncio.to_thread(list, parsers.sinfo(text, partitions)))

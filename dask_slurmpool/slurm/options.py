@@ -18,7 +18,7 @@ def job_options(request: Request, settings: Settings, ask_memory: bool) -> dict[
     """Ours, less those that the user skips, under the user's own."""
     kind, theirs = request.kind, dict(request.kind.source)
     ours: dict[str, str | None] = {"nodes": str(request.nodes)}
-    if settings.exclusive:
+    if settings.exclusive is not False:
         # --exclusive brings every core and GPU, but only the memory that is asked for.
         ours |= {"exclusive": None, "mem": "0"}
         size = kind.size

@@ -85,7 +85,11 @@ def sinfo(text: str, partitions: str) -> Iterator[tuple[str, bool, NodeClass]]:
             number, gpu_type, _ = gpus(gres)
             capacity = Size(int(cpus), int(memory) * MIB, number)
             name = partition.removesuffix("*")
-            yield name, name != partition, NodeClass(names, capacity, gpu_type, name in shareable)
+            yield (
+                name,
+                name != partition,
+                NodeClass(names, capacity, (gpu_type,) * number, name in shareable),
+            )
 
 
 def record(text: str, job_id: str) -> str:
@@ -131,7 +135,7 @@ def granted_node(name: str, cpus: int, memory: int, gres: str, facts: NodeFacts)
     total = facts.cpus or cpus
     size = Size(cpus, (memory or facts.memory * min(cpus, total) // total) * MIB, number)
     ids = indices or tuple(range(number))
-    return Node(name, size, facts.addresses, gpu_type, ids, min(1, cpus / total))
+    return Node(name, size, facts.addresses, (gpu_type,) * number, ids, min(1, cpus / total))
 
 
 def _facts(line: str) -> NodeFacts:

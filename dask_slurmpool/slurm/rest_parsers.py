@@ -73,7 +73,11 @@ def node_classes(partitions: list[Json], nodes: list[Json]) -> list[tuple[str, b
         default = "default" in [flag.lower() for flag in partition.get("flags") or ()]
         shareable = _is_shareable(partition)
         classes += [
-            (partition["name"], default, NodeClass(frozenset(names), size, gpu_type, shareable))
+            (
+                partition["name"],
+                default,
+                NodeClass(frozenset(names), size, (gpu_type,) * int(size.gpus), shareable),
+            )
             for (size, gpu_type), names in alike.items()
         ]
     return classes
