@@ -1,6 +1,5 @@
 """Drive the pool's Slurm jobs through their states. `planning/jobs.py` decides each step.
 
-Every call to the site runs in a task of its own, so that one that fails or hangs blocks no other.
 A job that has the pool's name and is not known here is an orphan, left by a submission that got no
 answer. It is cancelled.
 """
@@ -14,7 +13,6 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
 
 from ..debug import debug
 from ..model import tunables
@@ -37,29 +35,11 @@ from ..model.kinds import Kind
 from ..model.ledger import Request
 from ..model.sizes import Size
 from ..planning import jobs as steps
-from ..planning.failures import backoff
 from ..planning.jobs import FailedStart, Step
-from ..slurm.site import NotSubmitted, Site, Unavailable, Unconfirmed, Unexpected
-from ..tasks import Tasks, unexpected
+from ..slurm.site import NotSubmitted, Site, Unavailable, Unconfirmed
+from ..tasks import unexpected
+from .calls import Backoff, Calls
 from .leases import Lease, LeaseServer
-
-T = TypeVar("T")
-
-
-@dataclass
-class Backoff:
-    """When a call is next due: later after each attempt, until it is reset."""
-
-    due: float = 0
-    attempts: int = 0
-
-    def put_off(self, now: float) -> None:
-        soonest, slowest = tunables.QUERY_SOONEST, tunables.QUERY_SLOWEST
-        self.due = now + backoff(self.attempts, soonest, slowest, random.random())
-        self.attempts += 1
-
-    def reset(self, due: float = 0) -> None:
-        self.due, self.attempts = min(self.due, due), 0
 
 
 @dataclass
@@ -104,12 +84,10 @@ class JobManager:
             Hashable, float
         ] = {}  # partitions that may have left an orphan, and when
         self._queries, self._cancels = Backoff(math.inf), Backoff()
-        self._queried_at = self._wake_at = math.inf
+        self._queried_at = math.inf
         self._answering = True  # whether Slurm answered the last query
-        self._calls: dict[Hashable, asyncio.Task[None]] = {}
+        self._calls = Calls(post)
         self._describing = asyncio.Semaphore(tunables.MOST_DESCRIBED)
-        self._tasks = Tasks()
-        self._woken = asyncio.Event()
 
     def submit(self, allocation: int, request: Request) -> None:
         self._apply(Job(allocation, request, Unsent()), Step(Unsent()))
@@ -131,30 +109,26 @@ class JobManager:
 
     def query_soon(self, seconds: float = tunables.QUERY_SOONEST) -> None:
         self._queries.reset(_now() + seconds)
-        self._woken.set()
+        self._calls.woken.set()
 
     def keep_fresh(self) -> None:
         if self._queries.due > (due := self._queried_at + tunables.QUERY_WHILE_BUSY):
             self._queries.due = due
-            self._woken.set()
+            self._calls.woken.set()
 
     async def run(self) -> None:
         while True:
-            self._woken.clear()
-            self._wake_at = math.inf
             for step in (self._advance, self._settle_orphans, self._start_submissions, self._poll):
                 try:
                     step(_now())
                 except Exception as error:
                     self._post(unexpected(error, "following Slurm's jobs"))
-                    self._wake_at = min(self._wake_at, _now() + tunables.TICK)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(self._wake_at if self._wake_at < math.inf else None):
-                    await self._woken.wait()
+                    self._calls.wake_by(_now() + tunables.TICK)
+            await self._calls.wait()
 
     async def close(self) -> None:
         """Cancel every job, known or not. `run` must have ended."""
-        await self._tasks.cancel()
+        await self._calls.stop()
         ours = {
             n: job.id for n, job in self._jobs.items() if job.id and job.id != self._existing_id
         }
@@ -172,7 +146,7 @@ class JobManager:
         if before is None or step.state != before.state:
             if before is None or type(step.state) is not type(before.state):
                 debug("Allocation %d: %s", number, step.state or "forgotten")
-                self._woken.set()
+                self._calls.woken.set()
             self._jobs.pop(number, None)
             self._by_state[type(job.state)].pop(number, None)
             if step.state:
@@ -204,7 +178,7 @@ class JobManager:
             # All is known, and from here on leases tell of most changes.
             self._queries.attempts, self._queried_at = 30, _now()
             self._queries.put_off(_now())
-        self._call(("protect", state.id), 0, partial(self._site.protect_lease, state.id))
+        self._calls.start(("protect", state.id), 0, partial(self._site.protect_lease, state.id))
 
     def _failed_start(self, job: Job, failure: FailedStart) -> Step:
         assert job.id
@@ -230,14 +204,16 @@ class JobManager:
             self._apply(job, steps.after_progress(job, self._site.progress(job.id), leased, now))
         for job in self._in(Unanswered, Starting, Cancelling, Ending):
             self._apply(job, steps.after_time(job, self._start_timeout, self._answering, now))
-            self._wake_at = min(self._wake_at, now + tunables.TICK)
+            self._calls.wake_by(now + tunables.TICK)
         for job in self._in(Queued, Starting):
             match job.state:
                 case Starting(grant=None) if job.state.leased or job.state.progress != "unknown":
                     describe = partial(self._describe, job)
-                    self._call(("describe", job.id), job.state.describe_at, describe)
+                    self._calls.start(("describe", job.id), job.state.describe_at, describe)
                 case Queued(blocked_since=float(), limits=None) if job.request:
-                    self._call(("limits", job.request.kind), 0, partial(self._read_limits, job))
+                    self._calls.start(
+                        ("limits", job.request.kind), 0, partial(self._read_limits, job)
+                    )
                 case Queued(blocked_since=float()) if job.request:
                     granted = self._partition(job).has_granted(job.request)
                     if error := steps.never_starts(job, granted, self.heard_at):
@@ -280,48 +256,19 @@ class JobManager:
             if key not in busy and (queued[key] < tunables.MOST_QUEUED or kind not in in_queue):
                 busy.add(key)
                 due = self._partitions[key].backoff.due
-                self._call(("submit", key), due, partial(self._submit, firsts[kind].allocation))
+                self._calls.start(
+                    ("submit", key), due, partial(self._submit, firsts[kind].allocation)
+                )
 
     def _poll(self, now: float) -> None:
         if self._by_state[Cancelling]:
-            self._call("cancel", self._cancels.due, self._cancel)
+            self._calls.start("cancel", self._cancels.due, self._cancel)
         if self._jobs or any(at > self.heard_at for at in self._failed.values()):
-            self._call("query", self._queries.due, self._query)
+            self._calls.start("query", self._queries.due, self._query)
         if not self._unknown and not self._by_state[Unanswered]:
             self._failed = {key: at for key, at in self._failed.items() if at > self.heard_at}
 
     # Calls to the site.
-
-    def _call(self, key: Hashable, due: float, call: Callable[[], Awaitable[None]]) -> None:
-        """Start the call when it is due, unless the last one of this key is still under way."""
-
-        async def run() -> None:
-            try:
-                await call()
-            except Exception as error:
-                self._post(unexpected(error, "a call to Slurm"))
-                await asyncio.sleep(tunables.RETRY_SOONEST)
-            finally:
-                del self._calls[key]
-                self._woken.set()
-
-        if key not in self._calls and due <= _now():
-            self._calls[key] = self._tasks.start(run())
-        elif key not in self._calls:
-            self._wake_at = min(self._wake_at, due)
-
-    async def _ask(self, call: Awaitable[T]) -> T:
-        """Raises only what `Site` says that it does."""
-        try:
-            async with asyncio.timeout(tunables.CALL_TIMEOUT):
-                return await call
-        except (Unavailable, NotSubmitted):
-            raise
-        except TimeoutError:
-            raise Unavailable(f"no answer within {tunables.CALL_TIMEOUT:g} s") from None
-        except Exception as error:
-            self._post(unexpected(error, "a call to Slurm"))
-            raise Unexpected(repr(error)) from error
 
     async def _submit(self, allocation: int) -> None:
         job = self._jobs.get(allocation)
@@ -330,7 +277,7 @@ class JobManager:
         request, partition = job.request, self._partition(job)
         self._apply(job, Step(Submitting(_now(), job.state)))
         try:
-            job_id = await self._ask(self._send(allocation, request))
+            job_id = await self._calls.ask(self._send(allocation, request))
         except (Unavailable, NotSubmitted) as error:
             self._submission_failed(allocation, request, error)
             return
@@ -342,7 +289,7 @@ class JobManager:
 
     async def _send(self, allocation: int, request: Request) -> str:
         on_drop = partial(self._on_lease_dropped, allocation)
-        lease = self._lease_server.grant(on_drop, self._woken.set, allocation)
+        lease = self._lease_server.grant(on_drop, self._calls.woken.set, allocation)
         self._leases[allocation] = lease
         return await self._site.submit(request, lease.script())
 
@@ -373,7 +320,7 @@ class JobManager:
         self._queries.put_off(asked_at)
         known = {job.id: job.allocation for job in self._jobs.values() if job.id}
         try:
-            statuses = await self._ask(self._site.query(list(known)))
+            statuses = await self._calls.ask(self._site.query(list(known)))
         except Unavailable:
             self._answering = False  # which says nothing of any job
             return
@@ -393,7 +340,7 @@ class JobManager:
         async with self._describing:
             asked_at, before = _now(), self._jobs.get(job.allocation)
             try:
-                result: Grant | str = await self._ask(self._site.describe(job.id))
+                result: Grant | str = await self._calls.ask(self._site.describe(job.id))
             except Unavailable as error:
                 result = str(error)
         now = self._jobs.get(job.allocation)
@@ -405,7 +352,7 @@ class JobManager:
         assert job.id
         limits = TimeLimits()  # some sites keep them private
         with contextlib.suppress(Unavailable):
-            limits = await self._ask(self._site.time_limits(job.id))
+            limits = await self._calls.ask(self._site.time_limits(job.id))
         if (now := self._jobs.get(job.allocation)) and isinstance(now.state, Queued):
             self._apply(now, Step(replace(now.state, limits=limits)))
             self.query_soon(tunables.NEVER_CONFIRMED)
@@ -415,7 +362,7 @@ class JobManager:
         self._cancels.put_off(_now())
         try:
             await self._end_leases(jobs)
-            await self._ask(self._site.cancel(list(jobs.values())))
+            await self._calls.ask(self._site.cancel(list(jobs.values())))
         except Unavailable as error:
             # If the pool gives up on these, a query must find them as orphans.
             self._failed["cancel"] = _now() + tunables.CANCEL_TIMEOUT
@@ -443,7 +390,8 @@ class JobManager:
         if not leases:
             return
         began = _now()
-        query = self._tasks.start(self._query())
+        query = self._calls.start(("query", began), 0, self._query)
+        assert query
         await asyncio.gather(self._vacated(), asyncio.wait([query], timeout=tunables.AGENTS_END))
         if self.heard_at >= began:
             await asyncio.gather(*(lease.give_back() for lease in leases))

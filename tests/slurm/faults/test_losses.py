@@ -84,7 +84,7 @@ def test_a_suspended_job_is_replaced(strict):
     finish(total)
 
 
-@pytest.mark.parametrize("fault", [link_down, power_off])
+@pytest.mark.parametrize("fault", [link_down, pytest.param(power_off, marks=pytest.mark.long)])
 def test_a_node_that_falls_silent_is_replaced(strict, fault):
     cluster, client = strict()
     total, before, (node,) = work(client), running(cluster), nodes(cluster)
@@ -130,6 +130,7 @@ def test_only_the_task_that_kills_its_worker_is_blamed(make, nanny):
     assert logs.count("my last words") == 3
 
 
+@pytest.mark.long
 def test_while_the_controller_is_down_nothing_is_torn_down_or_doubled(strict):
     cluster, client = strict()
     total, before, jobs = work(client), running(cluster), live_jobs()
