@@ -16,7 +16,7 @@ from ..node import boot
 from ..node.lease import GUARDED
 from ..settings.cluster import Settings
 from ..shell.base import READ_SCRIPT
-from . import apptainer
+from . import apptainer, job_start
 
 # Exit statuses. The first means that another launcher may do better.
 WRONG_PLACE = 97
@@ -35,6 +35,7 @@ def agent_shell(settings: Settings, software: Software) -> list[str]:
     """A login's scripts can take seconds. As under sbatch, the driver's variables often do."""
     needs_login = (
         settings.job_script_prologue
+        or software.start.login
         or not (settings.on_this_host and is_drivers_python(software))
         or _VARIABLE.search(settings.local_directory or "")
     )
@@ -62,6 +63,7 @@ def start_up_variables(software: Software, driver: Driver) -> dict[str, str]:
 def agent_script(
     settings: Settings, software: Software, driver: Driver, job_id: str, node: Node, lease: str
 ) -> str:
+    driver = job_start.inherited(driver, software.start)
     inherited = {} if software.image else driver.environment
     job = {"SLURM_JOB_ID": job_id, "SLURM_JOBID": job_id, "SLURMD_NODENAME": node.name}
     python = software.python or (["python3"] if software.image else [sys.executable])
@@ -69,11 +71,13 @@ def agent_script(
     parts = [
         _check_job(job_id),
         _guard(lease),
+        job_start.LEAVE_STEP,
         _export({**start_up_variables(software, driver), **inherited}),
         _export(job) if settings.site != "local" else "",
         f"umask {driver.umask:03o}",
         *(_raise_limit(option, value) for option, value in driver.limits.items()),
         f"cd {shlex.quote(driver.directory)} || cd",
+        job_start.enter(software.start, None if settings.site == "local" else node.name),
         _prologue(settings),
         _scratch(settings.local_directory),
     ]

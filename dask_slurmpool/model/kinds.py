@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .group_job import GroupJob
+from .group_job import GroupJob, JobStart
 from .sizes import Amount, Size
 
 # Slurm's options by their long names. A flag has no value.
@@ -30,6 +30,7 @@ class Software:
     imports: tuple[str, ...] = ()
     library_threads: int = 1
     uses_gpus: bool = False
+    start: JobStart = field(default_factory=JobStart)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +46,7 @@ class Kind:
     gpu_type: str | None = None
     source: Options = ()  # where its nodes come from; kinds that agree on it share nodes
     exclusive: bool | None = None  # where its own directives say so; else the cluster's setting
-    job: GroupJob = GroupJob()
+    job: GroupJob = field(default_factory=GroupJob)
     software: Software = Software()
     extra_resources: Mapping[str, float] = field(default_factory=dict)
 

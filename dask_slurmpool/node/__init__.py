@@ -8,6 +8,7 @@ preload     fills caches once, for the same reason
 entropy     reseeds random number generators after a fork
 keys        TLS keys and contexts
 hardware    maps booked positions to CPUs and GPUs
+job         the variables, srun and output files of the job that the user described
 network     checks network interfaces
 forking     the agent's single-threaded fork server
 agent       the agent's main process: handles the driver's messages, with a supervisor per worker
