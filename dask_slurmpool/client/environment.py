@@ -49,6 +49,8 @@ def capture(earlier: Driver) -> Driver:
     }
     if "SLURM_JOB_ID" in variables:
         environment.pop("TMPDIR", None)
+    if "SLURM_MPI_TYPE" in variables and "SLURM_STEP_ID" not in variables:
+        environment["SLURM_MPI_TYPE"] = variables["SLURM_MPI_TYPE"]  # for the srun of tasks
     directory = earlier.directory
     with contextlib.suppress(FileNotFoundError):
         directory = str(Path.cwd())

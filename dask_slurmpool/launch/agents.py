@@ -4,6 +4,7 @@ import asyncio
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ..errors import LaunchError
 from ..model.events import AgentEnded, WorkerRemoved
@@ -16,6 +17,7 @@ from ..shell.base import Shell, ShellError, run
 from ..tasks import Tasks
 from . import apptainer, config, script
 from .agent import Agent, LaunchContext
+from .output_files import OutputFiles
 
 
 class Agents:
@@ -25,6 +27,7 @@ class Agents:
         """`login` is where images are pulled: unlike nodes, it is likely to reach a registry."""
         self._context, self._login = context, login
         self._agents: dict[NodeKey, dict[Software, tuple[Agent, asyncio.Task[None]]]] = {}
+        self._files = OutputFiles()
         self._tasks = Tasks()
         self._leaving: set[asyncio.Task[None]] = set()
 
@@ -65,9 +68,10 @@ class Agents:
         return output
 
     def start_workers(self, held: Held, node: Node, kind: Kind, workers: Sequence[Worker]) -> None:
-        self.start_agent(held, node, kind).start(
-            [config.booking(kind, worker) for worker in workers]
-        )
+        context = self._context
+        files = partial(self._files.of, kind, held.job_id, node.name, context.driver.directory)
+        bookings = config.bookings(context.settings, kind, node, workers, files)
+        self.start_agent(held, node, kind).start(list(bookings))
 
     def stop_worker(self, node: NodeKey, name: str) -> None:
         agents = (agent for agent, _ in self._agents.get(node, {}).values())
@@ -105,6 +109,7 @@ class Agents:
         context, software = self._context, kind.software
         # Variables may hold secrets, and this text gets pasted into bug reports.
         driver = replace(context.driver, environment={})
+        software = replace(software, start=replace(software.start, exported=()))
         on_node = script.agent_script(context.settings, software, driver, "JOB", node, lease)
         shell = script.agent_shell(context.settings, software)
         launches = "\n# or else\n".join(

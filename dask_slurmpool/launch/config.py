@@ -3,7 +3,7 @@
 import functools
 import shlex
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
@@ -14,15 +14,17 @@ from .. import node as node_package
 from ..model.driver import Driver
 from ..model.kinds import Kind, Software
 from ..model.ledger import Node, Worker
-from ..node.protocol import AgentConfig, Booking, encode
+from ..node.protocol import AgentConfig, Booking, JobConfig, OutputFile, encode
 from ..settings.arguments import DASK_WORKER
 from ..settings.cluster import Settings
+from ..slurm.options import gres
+from . import job_start
 from .script import is_drivers_python, start_up_variables
 
 # Each imports only those before it.
 _MODULES = (
-    "boot protocol entropy warm preload keys hardware network forking worker process reporting "
-    "supervisor agent"
+    "boot protocol entropy warm preload keys hardware job network forking worker process "
+    "reporting supervisor agent"
 )
 # Workers' defaults that differ from Dask's.
 _DEFAULTS = {
@@ -44,6 +46,7 @@ def agent_input(
     threaded: Collection[str],
 ) -> bytes:
     """`threaded` are modules that have been seen to start threads."""
+    driver = job_start.inherited(driver, software.start)
     functions = {} if software.image else driver.functions
     variables = {
         "python": "{}.{}".format(*sys.version_info),
@@ -64,7 +67,7 @@ def agent_input(
         late_imports=[name for name in software.imports if name in threaded],
         keys=keys,
         key_directory=settings.shared_temp_directory,
-        cores=node.capacity.cores,
+        cores=int(node.capacity.cores),
         whole_node=node.whole,
         gpu_ids=list(node.gpu_ids),
         output_limit=2**20 if settings.log_directory else 2**14,
@@ -75,15 +78,40 @@ def agent_input(
     return encode(variables) + encode({"modules": _sources(), "config": config})
 
 
-def booking(kind: Kind, worker: Worker) -> Booking:
-    return Booking(
-        name=worker.name,
-        threads=kind.threads,
-        memory=kind.memory_limit,
-        resources=kind.resources,
-        cores=list(worker.cores),
-        gpus=list(worker.gpus),
-    )
+def bookings(
+    settings: Settings,
+    kind: Kind,
+    node: Node,
+    workers: Sequence[Worker],
+    files: Callable[[], list[OutputFile]],
+) -> Iterator[Booking]:
+    """Workers that start together form groups, in order. The last may be only part of one."""
+    srun = [f"--nodelist={node.name}"]
+    if kind.size.gpus:  # a step does not inherit those that came with --exclusive
+        srun.append(f"--gres={gres(int(node.capacity.gpus), None)}")
+    for first in range(0, len(workers), kind.group):
+        group = workers[first : first + kind.group]
+        cores = sorted({core for worker in group for core in worker.cores})
+        gpus = sorted({gpu for worker in group for gpu in worker.gpus})
+        for worker in group:
+            job = JobConfig(
+                variables={} if kind.software.start.variables else dict(kind.job.variables),
+                srun=None if settings.site == "local" else srun,
+                ntasks=kind.job.ntasks,
+                gpus_per_task=kind.job.gpus_per_task,
+                cores=cores,
+                gpus=gpus,
+                files=files(),
+            )
+            yield Booking(
+                name=worker.name,
+                threads=kind.threads,
+                memory=kind.memory_limit,
+                resources=kind.resources,
+                cores=list(worker.cores),
+                gpus=list(worker.gpus),
+                job=job,
+            )
 
 
 @functools.cache

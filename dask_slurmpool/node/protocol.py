@@ -7,7 +7,7 @@ To the driver:   ready, threaded (module), notice (text), output (name, text),
 """
 
 import json
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 # Login scripts write to standard output too; this prefix marks the agent's lines.
 MARK = b"\x1edask-slurmpool "
@@ -34,6 +34,29 @@ class AgentConfig(TypedDict):
     options: dict[str, Any]
 
 
+class OutputFile(TypedDict):
+    """Where --output or --error sends one of a worker's streams."""
+
+    stream: str  # "output", or "error", which also takes the output if that has no file
+    option: str  # that named it
+    directory: str
+    chdir: str
+    name: list[str]  # the user's name goes between the parts
+    truncate: bool
+
+
+class JobConfig(TypedDict):
+    """The job that the user described for a worker's group."""
+
+    variables: dict[str, str]
+    srun: list[str] | None  # options that place a step on this node; none without Slurm
+    ntasks: int
+    gpus_per_task: int
+    cores: list[int]  # the whole group's
+    gpus: list[int]
+    files: list[OutputFile]
+
+
 class Booking(TypedDict):
     """One worker's resources. Cores and GPUs are indices into the allocation's on the node."""
 
@@ -43,6 +66,7 @@ class Booking(TypedDict):
     resources: dict[str, float]
     cores: list[int]
     gpus: list[int]
+    job: NotRequired[JobConfig]
 
 
 def encode(message: object) -> bytes:

@@ -46,11 +46,19 @@ class Output:
         self._source, self.descriptor = os.pipe()
         self._unsent = bytearray()
         self._dropped = 0
+        self._file: int | None = None
         self._timer: asyncio.TimerHandle | None = None
         os.set_blocking(self._source, False)
         asyncio.get_running_loop().add_reader(self._source, self._read)
 
+    def copy_to(self, file: int) -> None:
+        """Also write everything to this descriptor, and close it in the end."""
+        self._file = file
+
     def add(self, data: bytes) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):  # a full disk is no reason to lose the worker
+                os.write(self._file, data)
         self._unsent += data
         if (excess := len(self._unsent) - self._limit) > 0:
             del self._unsent[:excess]
@@ -66,6 +74,9 @@ class Output:
         asyncio.get_running_loop().remove_reader(self._source)
         os.close(self._source)
         os.close(self.descriptor)
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
 
     def flush(self) -> None:
         self._read()

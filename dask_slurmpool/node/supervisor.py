@@ -19,7 +19,7 @@ from distributed.core import Status
 from distributed.security import Security
 from distributed.utils import import_term
 
-from . import hardware
+from . import hardware, job
 from .forking import Forker
 from .process import Exit, ForkedProcess
 from .protocol import AgentConfig, Booking
@@ -60,6 +60,7 @@ class WorkerSupervisor:
         self._crashes = 0
         self._error: str | None = None
         self._process: ForkedProcess | None = None
+        self._stdout: str | None = None
 
     def stop(self) -> None:
         self._stopping.set()
@@ -72,15 +73,28 @@ class WorkerSupervisor:
     async def run(self) -> None:
         config = self._context.config
         under_nanny = config["nanny"] and not config["command"]
+        retryable = True
         try:
+            self._open_files()
             await (self._run_nanny() if under_nanny else self._run())
+        except job.CannotWrite as error:
+            self._error, retryable = str(error), False
         except Exception as error:
             if self._error is None and not self._stopping.is_set():
                 self.output.note(traceback.format_exc())
                 self._error = f"could not start: {error.__cause__ or error}"
         self.output.close()
-        name, retryable = self._booking["name"], self._crashes < _MAX_CRASHES
+        name, retryable = self._booking["name"], retryable and self._crashes < _MAX_CRASHES
         self._context.report("ended", name=name, error=self._error, retryable=retryable)
+
+    def _open_files(self) -> None:
+        for file in self._booking["job"]["files"] if "job" in self._booking else ():
+            path, descriptor = job.open_file(file)
+            if file["stream"] == "error":  # through the agent, which reports a crash's last words
+                self.output.copy_to(descriptor)
+            else:
+                self._stdout = path
+                os.close(descriptor)
 
     async def _run_nanny(self) -> None:
         nanny: Nanny = _Nanny(self, **self._options())
@@ -128,14 +142,20 @@ class WorkerSupervisor:
         on_exit: Callable[[int], None],
     ) -> ForkedProcess:
         context, config = self._context, self._context.config
-        gpus = hardware.gpu_variables(self._booking["gpus"], config["gpu_ids"])
-        cpus = hardware.cpus_for(
-            self._booking["cores"], context.cpus, config["cores"], config["whole_node"]
+        variables, cpus = (
+            self._gpu_variables(self._booking["gpus"]),
+            self._cpus(self._booking["cores"]),
         )
+        if group := self._booking.get("job"):
+            group_cpus = self._cpus(group["cores"])
+            variables |= job.variables(group, group_cpus, self._gpu_variables, context.scratch)
+            if group["ntasks"] > 1:  # mpirun's ranks inherit the worker's CPUs
+                cpus = group_cpus
 
         # A function, since Nanny plugins may change `env` and the path before a restart.
         def spawn_args() -> SpawnArgs:
-            return SpawnArgs(gpus | env, cpus, sys.path, config["late_imports"], make)
+            imports = config["late_imports"]
+            return SpawnArgs(variables | env, cpus, sys.path, imports, make, self._stdout)
 
         def exited(outcome: Exit) -> None:
             self._record_exit(outcome)
@@ -143,6 +163,13 @@ class WorkerSupervisor:
 
         self._process = ForkedProcess(context.forker, self.output.descriptor, spawn_args, exited)
         return self._process
+
+    def _cpus(self, booked: list[int]) -> list[int]:
+        context, config = self._context, self._context.config
+        return hardware.cpus_for(booked, context.cpus, config["cores"], config["whole_node"])
+
+    def _gpu_variables(self, booked: list[int]) -> dict[str, str]:
+        return hardware.gpu_variables(booked, self._context.config["gpu_ids"])
 
     def _record_exit(self, outcome: Exit) -> None:
         if outcome.address:

@@ -10,6 +10,7 @@ import threading
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import distributed.protocol.core
@@ -36,6 +37,7 @@ class SpawnArgs:
     path: list[str]
     imports: list[str]
     make: partial[Worker] | list[str]  # a list is a command to run instead
+    stdout: str | None = None  # a file of its own, apart from the log
 
 
 class RunningTasks(WorkerPlugin):
@@ -115,6 +117,9 @@ def main(channel: Connection, output: int, running: int) -> None:
     for private in (channel.fileno(), running):
         os.set_inheritable(private, False)
     spawn_args: SpawnArgs = channel.recv()
+    if spawn_args.stdout:
+        with Path(spawn_args.stdout).open("ab") as file:
+            os.dup2(file.fileno(), 1)
     os.environ.update(spawn_args.env)
     if spawn_args.cpus:
         os.sched_setaffinity(0, spawn_args.cpus)

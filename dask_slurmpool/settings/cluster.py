@@ -1,11 +1,13 @@
 """The settings of one cluster, checked against each other."""
 
 import dataclasses
+import math
 import os
 import secrets
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,18 @@ import dask.config
 from distributed.deploy.utils import nprocesses_nthreads
 
 from ..errors import SettingsError
+from ..model.group_job import JobStart
 from ..model.kinds import Kind, Software
-from ..model.sizes import Size
+from ..model.sizes import Amount, digits
 from ..model.tunables import MOST_NODES
-from . import directives, rest_options, scheduler, values, worker_args
+from . import directives, group_job, group_size, rest_options, scheduler, values, worker_args
 from .arguments import DASK_WORKER, Arguments, collect_arguments
+from .group_size import Directives, Group
 from .kinds import WorkerKind, as_worker_kind, is_remote
+from .sbatch_options import use_of
 from .worker_args import WorkerArgs
 
 _INHERITED = ("image", "binds", "python", "imports", "queue")
-# Options that apply to every job of a pool.
-_POOL_WIDE = ("job-name", "nodes", "clusters")
 # `worker_extra_args` that repeat an argument.
 _AS_ARGUMENTS = ("nanny", "local_directory", "interface", "protocol")
 _NO_IMAGE = "`binds` are mounts for an image, but no `image` is given."
@@ -45,6 +48,11 @@ class Settings(Arguments):
         if "nodes" in options:
             nodes = values.read("--nodes", options.pop("nodes"), values.whole(1, MOST_NODES))
             fields["nodes_per_allocation"] = nodes
+            if nodes > 1 and (group_size.count(options, "ntasks") or 1) > 1:
+                raise SettingsError(
+                    "--ntasks cannot apply with --nodes: a group's ranks all run on its own node. "
+                    "Remove --nodes, or give `nodes_per_allocation` instead."
+                )
         strict = fields["worker_command"] == DASK_WORKER
         args = values.read(
             "worker_extra_args",
@@ -94,7 +102,8 @@ class Settings(Arguments):
             )
         return kinds
 
-    def kind(self, name: Any, description: Any, group: int = 1) -> Kind:
+    def kind(self, name: Any, description: Any, group: Group | None = None) -> Kind:
+        """Without a `group`, each worker is a group of its own."""
         name = values.read("A kind's name", name, values.word)
         own = as_worker_kind(name, description)
         inherited = {
@@ -103,59 +112,62 @@ class Settings(Arguments):
             if getattr(own, field) is None
         }
         full = dataclasses.replace(own, **inherited, env={**self.env, **(own.env or {})})
-        options = self._options(name, full)
-        asked = values.read("job_extra_directives", options, directives.take_gpus)
-        if self.over_rest:
-            try:
-                rest_options.job_fields(options)
-            except ValueError as error:
-                raise SettingsError(f"job_extra_directives: {error}") from None
-        gpus = full.gpus or 0
-        # A kind's GPU settings override the cluster's. At one level, `gpus` and the directives
-        # must agree.
-        own_directives = own.job_extra_directives is not None
-        if asked and (own.gpus is None or own_directives):
-            gpus = _split(f"{asked.number} GPUs", asked.number, group)
-            if (stated := own.gpus if own_directives else full.gpus) not in (None, gpus):
-                raise SettingsError(
-                    f"Kind {name!r}: gpus={stated}, but job_extra_directives come to {gpus} for "
-                    "each worker. Leave one of them out."
-                )
         memory_limit, threads = int(full.memory), full.threads or full.cores
         if (limit := self.worker_args.memory_limit) not in (None, "auto"):
             memory_limit = values.read("--memory-limit", limit, values.memory)
         threads = self.worker_args.threads or threads
+        group = group or Group(1, full.cores, max(int(full.memory), memory_limit))
+        options = group_size.without_tres(self._options(name, full))
+        source = group_job.for_allocations(options)
+        if self.over_rest:
+            try:
+                rest_options.job_fields(source)
+            except ValueError as error:
+                raise SettingsError(f"job_extra_directives: {error}") from None
+        tasks = group_size.ntasks(options, group)
+        gpus, gpu_type, options = _gpus(name, own, full, options, tasks, group.workers)
+        sized = group_size.work_out(options, group, tasks, gpus)
+        job = group_job.describe(options, sized, self.job_name, self.log_directory)
+        on_slurm = self.site != "local"
+        # A prologue may read the job's variables, so kinds that differ in them share no agent.
+        reads = on_slurm and (self.job_script_prologue or "SLURM_" in (self.local_directory or ""))
+        start = group_job.start(options, job.variables if reads else ())
         configured = dask.config.get("distributed.worker.resources", None) or {}
         return Kind(
             name=name,
-            size=Size(full.cores, max(int(full.memory), memory_limit), gpus),
+            size=sized.worker,
             cores=full.cores,
             memory_limit=memory_limit,
             threads=threads,
-            group=group,
-            gpu_type=asked.type if asked and gpus and self.site != "local" else None,
-            source=() if self.site == "local" else tuple(sorted(options.items())),
-            software=self._software(full, max(1, full.cores // threads), gpus > 0),
+            group=group.workers,
+            gpu_type=gpu_type if gpus and on_slurm else None,
+            source=tuple(sorted(source.items())) if on_slurm else (),
+            exclusive=True if "exclusive" in options and not options["exclusive"] else None,
+            job=job,
+            software=self._software(full, max(1, full.cores // threads), gpus > 0, start),
             extra_resources=configured | self.worker_args.resources,
         )
 
     def _group_kind(self, cores: int, memory: int) -> Kind:
-        group = self.processes or nprocesses_nthreads(cores)[0]
-        # As in dask-jobqueue, cores that do not divide evenly are left unused.
-        if group > cores:
-            raise SettingsError(f"processes={group} is more than cores={cores}.")
-        kind = self.kind("default", {"cores": cores // group, "memory": memory // group}, group)
-        size = kind.size
-        if self.job_cpu:
-            size = size._replace(cores=_split(f"job_cpu={self.job_cpu}", self.job_cpu, group))
-        if self.job_mem:
-            size = size._replace(memory=max(1, self.job_mem // group))
-        return dataclasses.replace(kind, size=size)
+        workers = self.processes or nprocesses_nthreads(cores)[0]
+        cpus, skip = self.job_cpu or cores, self.job_directives_skip
+        group = Group(
+            workers,
+            cpus,
+            self.job_mem or memory,
+            from_jobqueue=True,
+            one_task=not directives.is_skipped("ntasks", "1", skip),
+            per_task=not directives.is_skipped("cpus-per-task", str(cpus), skip),
+            # As in dask-jobqueue, cores that do not divide evenly are left unused.
+            unused=cores % workers if cores > workers and not self.job_cpu else 0,
+        )
+        worker = {"cores": max(1, cores // workers), "memory": memory // workers}
+        return self.kind("default", worker, group)
 
     def _options(self, name: str, kind: WorkerKind) -> dict[str, str | None]:
         own = kind.job_extra_directives
         extra = dict(self.job_extra_directives) if own is None else directives.parse(own)
-        for option in extra.keys() & _POOL_WIDE:
+        for option in (option for option in extra if use_of(option) == "pool"):
             raise SettingsError(f"Kind {name!r}: give --{option} to the cluster, not to one kind.")
         if kind.queue not in (None, self.queue) and own is None:
             extra.pop("partition", None)
@@ -166,7 +178,9 @@ class Settings(Arguments):
             if value and not directives.is_skipped(option, value, self.job_directives_skip)
         } | extra
 
-    def _software(self, kind: Any, library_threads: int, uses_gpus: bool) -> Software:
+    def _software(
+        self, kind: Any, library_threads: int, uses_gpus: bool, start: JobStart
+    ) -> Software:
         if kind.image and self.on_this_host and not is_remote(kind.image):
             if not os.access(kind.image, os.R_OK):
                 raise SettingsError(
@@ -183,6 +197,7 @@ class Settings(Arguments):
             imports=kind.imports or (),
             library_threads=library_threads,
             uses_gpus=uses_gpus,
+            start=start,
         )
 
     def _has_binds(self) -> bool:
@@ -227,9 +242,27 @@ class Settings(Arguments):
                 raise SettingsError(f"log_directory cannot be made: {error}") from None
 
 
-def _split(what: str, total: int, processes: int) -> int:
-    if total % processes:
-        raise SettingsError(
-            f"{what} cannot be split evenly among processes={processes}. Change one of them."
+def _gpus(
+    name: str, own: WorkerKind, full: WorkerKind, options: Directives, tasks: int, workers: int
+) -> tuple[Amount, str | None, Directives]:
+    """Each worker's GPUs, their type, and the directives that still apply.
+
+    A kind's GPU settings override the cluster's. At one level, `gpus` and directives must agree.
+    """
+    asked, own_directives = group_size.gpus(options, tasks), own.job_extra_directives is not None
+    gpus = group_size.share(Fraction(full.gpus or 0))
+    if own.gpus is not None and not own_directives:
+        options = group_size.for_own_gpus(options, gpus)
+    elif asked:
+        each, stated = (
+            group_size.share(asked.number, workers),
+            own.gpus if own_directives else full.gpus,
         )
-    return total // processes
+        # Directives cannot ask for part of a device.
+        if stated is not None and math.ceil(gpus * workers) != asked.number:
+            raise SettingsError(
+                f"Kind {name!r}: gpus={digits(gpus)}, but job_extra_directives come to "
+                f"{digits(each)} for each worker. Leave one of them out."
+            )
+        gpus = each if stated is None else gpus
+    return gpus, asked.type if asked else None, options

@@ -2,67 +2,58 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from . import values
+from .sbatch_options import BY_LETTER, HARMLESS, OPTIONS, by_name
 
-_LONG = {
-    "-A": "account",
-    "-C": "constraint",
-    "-D": "chdir",
-    "-G": "gpus",
-    "-J": "job-name",
-    "-L": "licenses",
-    "-M": "clusters",
-    "-N": "nodes",
-    "-Q": "quiet",
-    "-W": "wait",
-    "-a": "array",
-    "-c": "cpus-per-task",
-    "-d": "dependency",
-    "-e": "error",
-    "-n": "ntasks",
-    "-o": "output",
-    "-p": "partition",
-    "-q": "qos",
-    "-t": "time",
-    "-w": "nodelist",
-    "-x": "exclude",
-    "--cluster": "clusters",
-}
-# With any of these, the pool would lose control of the job's command, id or lifetime.
-_UNSUPPORTED = ("array", "no-shell", "quiet", "requeue", "test-only", "wait", "wrap")
-_GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
-
-
-class Gpus(NamedTuple):
-    """The GPUs that a job's directives ask for."""
-
-    number: int
-    type: str | None
+_OPTION = re.compile("--?[a-zA-Z]")
 
 
 def parse(value: Any) -> dict[str, str | None]:
     """Options by their long names. An unknown short one keeps its letter."""
+    words = deque(
+        word
+        for line in "\n".join(lines(value)).split("\n")
+        for word in shlex.split(line.strip().removeprefix("#SBATCH"), comments=True)
+    )
     options: dict[str, str | None] = {}
-    name = None
-    for line in "\n".join(lines(value)).split("\n"):
-        for word in shlex.split(line.strip().removeprefix("#SBATCH"), comments=True):
-            if word.startswith("--"):
-                spelt, equals, argument = word.partition("=")
-                name = _LONG.get(spelt, spelt[2:])
-                options[name] = argument if equals else None
-            elif re.match("-[a-zA-Z]", word):
-                name = _LONG.get(word[:2], word[1])
-                options[name] = word[2:] or None
-            elif name and options[name] is None:
-                options[name] = word
-            else:
-                raise ValueError(f"{word!r} is not an option. Write them as in '--qos=low'.")
-    for name in options.keys() & _UNSUPPORTED:
-        raise ValueError(f"--{name} cannot apply to the pool's jobs. Remove it.")
+    while words:
+        *flags, (name, argument) = _split(words.popleft())
+        known = OPTIONS.get(name)
+        takes = known.argument if known else "optional"
+        if argument is None and takes != "none" and words and not _OPTION.match(words[0]):
+            argument = words.popleft()
+        if argument is None and takes == "required":
+            raise ValueError(f"--{name} needs a value.")
+        if argument is not None and takes == "none":
+            raise ValueError(f"--{name} takes no value.")
+        options |= {**dict(flags), name: argument}
+    for name, argument in list(options.items()):
+        if name in HARMLESS and argument == HARMLESS[name]:
+            del options[name]
+        elif name in OPTIONS and (why := OPTIONS[name].why):
+            raise ValueError(f"--{name} cannot apply to the pool's jobs: {why}. Remove it.")
     return options
+
+
+def _split(word: str) -> Iterator[tuple[str, str | None]]:
+    """The options in one word, which may be `--name=value`, `-c6` or `-Ok`."""
+    if not _OPTION.match(word):
+        raise ValueError(f"{word!r} is not an option. Write them as in '--qos=low'.")
+    if word.startswith("--"):
+        spelt, equals, argument = word[2:].partition("=")
+        known = by_name(spelt)
+        yield known.name if known else spelt, argument if equals else None
+        return
+    known, rest = BY_LETTER.get(word[1]), word[2:]
+    if known and known.argument == "none" and rest[:1].isalpha():
+        yield known.name, None
+        yield from _split(f"-{rest}")
+    else:
+        yield known.name if known else word[1], rest or None
 
 
 def lines(value: Any) -> tuple[str, ...]:
@@ -79,25 +70,7 @@ def spell(name: str, value: str | None) -> list[str]:
 
 def is_skipped(name: str, value: str | None, skip: Iterable[str]) -> bool:
     """Whether `job_directives_skip` matches an option, in its long or its short spelling."""
-    lines = [*spell(name, value), *(f"{s} {value}" for s, long in _LONG.items() if long == name)]
+    lines = spell(name, value)
+    if name in OPTIONS and (letter := OPTIONS[name].letter):
+        lines.append(f"-{letter} {value}")
     return any(part in f"#SBATCH {line}" for line in lines for part in skip)
-
-
-def take_gpus(options: dict[str, str | None]) -> Gpus | None:
-    """Remove what asks for GPUs from `options`, and return it."""
-    asked = [options.pop(name) or "" for name in _GPU_OPTIONS if name in options]
-    others = []
-    for resource in (options.pop("gres", None) or "").split(","):
-        name, _, rest = resource.removeprefix("gres/").partition(":")
-        if name == "gpu":
-            asked.append(rest or "1")
-        elif resource:
-            others.append(resource)
-    if others:
-        options["gres"] = ",".join(others)
-    if not asked:
-        return None
-    if len(set(asked)) > 1 or "," in asked[0]:
-        raise ValueError("ask for GPUs once, and of one type.")
-    gpu_type, _, number = asked[0].rpartition(":")
-    return Gpus(int(number), gpu_type or None) if number.isdigit() else Gpus(1, asked[0])

@@ -5,16 +5,21 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from ..errors import SettingsError, nearest
 from ..model.kinds import Bind
+from ..model.sizes import Amount
 from . import directives, values
 from .arguments import MOST_CORES
+from .group_size import MOST_GPUS, share
 
 PathLike = str | os.PathLike[str]
+
+_MOST_SHARING = 100  # workers on one GPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +29,7 @@ class WorkerKind:
     Parameters
     ----------
     cores, memory, gpus
-        What the ledger books for it.
+        What the ledger books for it. With `gpus=0.5`, two workers share a device.
     threads
         Tasks that it runs at once; by default `cores`. OpenMP and BLAS get `cores // threads`.
     image
@@ -38,12 +43,12 @@ class WorkerKind:
     imports
         Modules to import once per node, before workers start.
     queue, job_extra_directives
-        Where its nodes come from.
+        Where its nodes come from, and the job that its tasks see.
     """
 
     cores: int
     memory: int | str
-    gpus: int | None = None
+    gpus: float | Fraction | None = None
     threads: int | None = None
     image: PathLike | None = None
     binds: Sequence[PathLike | tuple[PathLike, ...]] | None = None
@@ -79,6 +84,21 @@ def as_worker_kind(name: str, description: Any) -> WorkerKind:
 def is_remote(image: str) -> bool:
     """Whether Apptainer must build a SIF from `image` before it can be run."""
     return bool(re.match(r"[a-z]+://|(docker|oci)-archive:|oci:|docker-daemon:", image))
+
+
+def _gpus(value: Any) -> Amount:
+    try:
+        # So that three times 1 / 3, which no float is, make one device.
+        exact = Fraction(
+            value if isinstance(value, Fraction) or "/" in str(value) else float(value)
+        )
+        if Fraction(1, _MOST_SHARING) <= exact < 1:
+            return share(exact.limit_denominator(_MOST_SHARING * 10))
+        return values.whole(0, MOST_GPUS)(value)
+    except (TypeError, ValueError, ArithmeticError):
+        raise ValueError(
+            f"give a whole number from 0 to {MOST_GPUS:,}, or a part of one device from 0.01 up."
+        ) from None
 
 
 def _image(value: Any) -> str:
@@ -126,7 +146,7 @@ def _directives(value: Any) -> tuple[str, ...]:
 _READERS: dict[str, Any] = {
     "cores": values.whole(1, MOST_CORES),
     "memory": values.memory,
-    "gpus": values.whole(0, 1000),
+    "gpus": _gpus,
     "threads": values.whole(1, MOST_CORES),
     "image": _image,
     "binds": lambda value: tuple(map(_bind, values.items(value))),

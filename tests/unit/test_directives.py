@@ -31,7 +31,12 @@ def options(exclude=(), **arguments):
         (["--comment='$(id) #1, é'"], {"comment": "$(id) #1, é"}),
         (["--nice -5", "--contiguous"], {"nice": "-5", "contiguous": None}),
         (["--qos=low\n#SBATCH --mem=2G"], {"qos": "low", "mem": "2G"}),
-        (["-S 2"], {"S": "2"}),
+        (["-S 2 -Z 3 --site-own 4"], {"core-spec": "2", "Z": "3", "site-own": "4"}),
+        (["--part=a --cpus-per-t 2"], {"partition": "a", "cpus-per-task": "2"}),
+        (["--tasks-per-node=2 --cluster=b"], {"ntasks-per-node": "2", "clusters": "b"}),
+        (["-OHc6"], {"overcommit": None, "hold": None, "cpus-per-task": "6"}),
+        (["-p a", "--partition=b"], {"partition": "b"}),
+        (["--input=/dev/null --gpu-bind=none"], {}),
         ({"-C fast": None}, {"constraint": "fast"}),
     ],
 )
@@ -48,7 +53,24 @@ def test_lines_are_split_as_sbatch_splits_them(lines, parsed):
         ("--wrap=hostname", "--wrap cannot apply"),
         ("-N 2-4", "--nodes.*whole number"),
         ("--clusters=a,b", "one Slurm cluster"),
-        ("--gres=gpu:3", "3 GPUs cannot be split evenly"),
+        ("--arr=1-4", "--array cannot apply"),
+        ("-vW", "--wait cannot apply"),
+        ("--signal=B:USR1@30", "--signal cannot apply.*drain_margin"),
+        ("-i data", "--input cannot apply"),
+        ("--gpu-bind=closest", "--gpu-bind cannot apply"),
+        ("--mem-bind=local", "--mem-bind cannot apply"),
+        ("-m block:cyclic", "--distribution=block:cyclic cannot apply"),
+        ("--propagate=MEMLOCK", "--propagate.*ulimit"),
+        ("--open-mode=write", "--open-mode.*append"),
+        ("--export=ALL,a-b=1", "--export: 'a-b'"),
+        ("--tres-per-task=license/x:1", "--tres-per-task"),
+        ("--qos", "--qos needs a value"),
+        ("--hold=1", "--hold takes no value"),
+        ("-c many", "--cpus-per-task.*whole number"),
+        ("--mem=1G --mem-per-cpu=1G", "only one of --mem and --mem-per-cpu"),
+        ("--mem-per-gpu=1G", "--mem-per-gpu cannot apply to workers without GPUs"),
+        ("-n 4 --ntasks-per-node=2", "--ntasks-per-node=2 cannot apply"),
+        ("-N 2 -n 4", "--ntasks cannot apply with --nodes"),
         ("--gres=gpu:a:2,gpu:b:2", "of one type"),
     ],
 )
@@ -75,9 +97,8 @@ def test_part_of_a_node_is_one_group_and_our_own_memory_rounded_up():
 
 
 def test_the_users_options_win_over_ours():
-    chosen = options(walltime="5", job_extra_directives=["-t 9", "--mem-per-cpu=1G", "-N2"])
+    chosen = options(walltime="5", job_extra_directives=["-t 9", "-N2"])
     assert (chosen["time"], chosen["nodes"]) == ("9", "2")
-    assert "mem" not in chosen
     assert "no-kill" in chosen
 
 

@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 from datetime import timedelta
+from fractions import Fraction
 from pathlib import Path
 
 import dask
@@ -16,7 +17,7 @@ from dask_jobqueue.core import Job
 from dask_jobqueue.slurm import SLURMJob
 from distributed import Scheduler
 
-from dask_slurmpool import SettingsError, SlurmCluster
+from dask_slurmpool import SettingsError, SlurmCluster, WorkerKind
 from dask_slurmpool.model import tunables
 from dask_slurmpool.model.sizes import Size
 from dask_slurmpool.server.scheduler import scheduler_arguments
@@ -86,12 +87,28 @@ def test_every_setting_is_in_the_reference():
         ({"cores": 5, "processes": 2, "memory": 10**9 + 1}, 2, Size(2, 5 * 10**8), 2),
         ({**SMALL, "job_cpu": 4, "job_mem": "2G"}, 1, Size(4, 2**31), 1),
         ({**SMALL, "worker_extra_args": ["--nthreads 3"]}, 1, Size(1, 2**30), 3),
-        ({**SMALL, "worker_extra_args": ["--memory-limit=2GiB"]}, 1, Size(1, 2**31), 1),
+        ({**SMALL, "worker_extra_args": ["--memory-limit=2GiB"]}, 1, Size(1, 2**30), 1),
+        ({**SMALL, "processes": 4}, 4, Size(Fraction(1, 4), 2**28), 1),
+        ({**SMALL, "cores": 2, "processes": 2, "job_cpu": 3}, 2, Size(Fraction(3, 2), 2**29), 1),
     ],
 )
 def test_cores_memory_and_processes_describe_a_group(arguments, group, size, threads):
     [kind] = read(**arguments).first_kinds()
     assert (kind.name, kind.group, kind.size, kind.threads) == ("default", group, size, threads)
+
+
+def test_a_memory_limit_is_passed_on_and_the_groups_memory_is_booked():
+    extra = ["--memory-limit=18GB"]
+    [kind] = read(cores=4, processes=4, memory="20GB", worker_extra_args=extra).first_kinds()
+    assert (kind.size.memory * kind.group, kind.memory_limit) == (20 * 10**9, 18 * 10**9)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "on_one"), [(0.5, 2), ("0.25", 4), (1 / 3, 3), ("1/3", 3), (np.float32(0.1), 10)]
+)
+def test_parts_of_a_gpu_add_up_exactly(gpus, on_one):
+    [kind] = read(kinds={"a": WorkerKind(**SMALL, gpus=gpus)}).first_kinds()
+    assert (kind.size.gpus * on_one, kind.software.uses_gpus) == (1, True)
 
 
 def test_a_preload_is_for_workers_and_is_not_imported_on_the_driver():
@@ -135,8 +152,9 @@ def test_old_names_work_with_a_warning(old, new, value, expected):
         ({"kinds": {"a": {"cores": 1}}}, "Kind 'a': memory"),
         ({"kinds": {"default": SMALL}}, "Name no kind 'default'"),
         ({"memory": None}, "cores and memory"),
-        ({"processes": 2}, "processes=2 is more than cores=1"),
-        ({"cores": 2, "processes": 2, "job_cpu": 3}, "cannot be split evenly"),
+        ({"gpus": 1.5}, "or a part of one device"),
+        ({"gpus": 0.001}, "or a part of one device"),
+        ({"gpus": "1/0"}, "or a part of one device"),
         ({"dashboard_address": ":1"}, "scheduler_options"),
         ({"job_cls": object}, "job_cls cannot apply"),
         ({"shebang": "#!/bin/tcsh"}, "bash or zsh"),

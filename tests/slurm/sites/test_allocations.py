@@ -132,7 +132,7 @@ def test_a_job_id_that_is_no_job_of_the_users_is_refused(make):
     [
         ["--mem-per-cpu=700", "--hint=nomultithread"],
         ["--ntasks-per-node=2", "--mem=3G"],
-        ["-n 1", "--gpus-per-node=1", "--signal=B:USR1@30"],
+        ["-n 1", "--gpus-per-node=1", "--threads-per-core=1"],
     ],
     ids=" ".join,
 )
