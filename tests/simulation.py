@@ -41,7 +41,7 @@ WITH_GPUS = {**KINDS, "gpu": {"cores": 4, "memory": "8GiB", "gpus": 1, "queue": 
 EDGES = [
     (backend, method)
     for backend, methods in {
-        "slurm": "survey submit query progress describe time_limits protect_lease "
+        "slurm": "survey vacancies submit query progress describe time_limits protect_lease "
         "failed_before_start cancel cancel_all close",
         "leases": "grant silences",
         "agents": "prepare start_agent stop_agent start_workers stop_worker retime leave "
@@ -127,7 +127,10 @@ class Job:
     token: str
     partition: str
     exclude: frozenset
+    size: Size
+    whole: bool
     node: str | None = None
+    began: float = 0
     ends_at: float = math.inf
     renamed: bool = False
 
@@ -135,13 +138,19 @@ class Job:
 class Slurm(Site):
     """Two partitions, and one node a job. `jobs` are those that are pending or running."""
 
-    def __init__(self, leases, nodes, size, walltime):
+    def __init__(self, leases, nodes, size, walltime, shared):
         self.leases, self.walltime, leases.slurm = leases, walltime, self
+        self.shared = self.says_shared = shared
+        self.most_cores, self.cpu_seconds = math.inf, 0  # of one job; billed for ended ones
         self.sizes = {"main": size, "gpu": size._replace(gpus=2)}
         self.names = frozenset(f"n{number:04}" for number in range(nodes))
         self.nodes = {"main": self.names, "gpu": frozenset(["g0", "g1"])}
-        self.free = {name: dict.fromkeys(sorted(nodes)) for name, nodes in self.nodes.items()}
+        self.free = {
+            name: dict.fromkeys(sorted(nodes), self.sizes[name])
+            for name, nodes in self.nodes.items()
+        }
         self.jobs, self.queue, self.final, self.calls = {}, {}, {}, []
+        self.full = {}  # what is left of nodes that have no core free
         self.closed = set()  # partitions that start no job
         self.failing, self.hanging = set(), set()  # calls, by name
         self.refusing = {}  # a partition, and what is said to each submission there
@@ -168,7 +177,23 @@ class Slurm(Site):
 
     async def survey(self, kind):
         name = partition_of(kind)
-        return (NodeClass(self.nodes[name], self.sizes[name], shareable=False),)
+        return (NodeClass(self.nodes[name], self.sizes[name], shareable=self.says_shared),)
+
+    async def vacancies(self, kind, names):
+        await self._call("vacancies")
+        return list(self.free[partition_of(kind)].values())
+
+    def occupy(self, cores):
+        """Other people's jobs hold this many cores of every node; a negative number frees them."""
+        for name in self.names:
+            self._change("main", name, Size(-cores))
+        self.schedule()
+
+    def _change(self, partition, node, by):
+        free = self.free[partition]
+        free[node] = free.get(node, self.full.get(node, Size())).plus(by)
+        if not free[node].cores:
+            self.full[node] = free.pop(node)
 
     async def submit(self, request, lease):
         await self._call("submit")
@@ -176,9 +201,14 @@ class Slurm(Site):
         words = self.submissions.pop(0) if self.submissions else self.refusing.get(partition)
         if request.exclude >= self.nodes[partition]:
             words = "Requested node configuration is not available"
+        whole, size = request.whole or not self.shared, self.sizes[partition]
+        if not whole:
+            size = request.expected.plus(Size(memory=OWN_MEMORY))
+        if size.cores > self.most_cores:
+            words = "QOSMaxCpuPerJobLimit"
         if words not in (None, "unconfirmed"):
             raise failed_submission(words)
-        job = Job(str(next(self._ids)), lease, partition, request.exclude)
+        job = Job(str(next(self._ids)), lease, partition, request.exclude, size, whole)
         self.jobs[job.id] = self.queue[job.id] = job
         self.schedule()
         if words:
@@ -187,10 +217,12 @@ class Slurm(Site):
 
     def schedule(self):
         for job in list(self.queue.values()):
-            free = () if job.partition in self.closed else self.free[job.partition]
-            if node := next((name for name in free if name not in job.exclude), None):
-                del free[node], self.queue[job.id]
-                job.node, job.ends_at = node, now() + self.walltime
+            free = {} if job.partition in self.closed else self.free[job.partition]
+            fitting = (name for name, size in free.items() if size.holds(job.size))
+            if node := next((name for name in fitting if name not in job.exclude), None):
+                del self.queue[job.id]
+                self._change(job.partition, node, Size().minus(job.size))
+                job.node, job.began, job.ends_at = node, now(), now() + self.walltime
                 later(self.lease_takes, self._take_lease, job)
                 if self.walltime < math.inf:
                     later(self.walltime + 5, self.end, job.id, True, "TIMEOUT")
@@ -207,7 +239,8 @@ class Slurm(Site):
         """With no final `state`, the job is forgotten at once."""
         self.queue.pop(job_id, None)
         if (job := self.jobs.pop(job_id, None)) and job.node:
-            self.free[job.partition][job.node] = None
+            self._change(job.partition, job.node, job.size)
+            self.cpu_seconds += job.size.cores * (now() - job.began)
             if state:
                 self.final[job_id] = state
             if noticed and (lease := self.leases.open.get(job.token)) and lease.taken.is_set():
@@ -233,7 +266,7 @@ class Slurm(Site):
         await self._call("describe")
         if (job := self.jobs.get(job_id)) is None:
             raise Unavailable("Invalid job id specified")
-        node = Node(job.node, self.sizes[job.partition])
+        node = Node(job.node, job.size, portion=job.size.cores / self.sizes[job.partition].cores)
         return Grant((node,), self.walltime, job.ends_at - now())
 
     async def time_limits(self, job_id):
@@ -349,13 +382,14 @@ class Work:
         self.per_kind = Counter()
         self.loads, self.failed, self.blamed = {}, {}, []
         self.drain_takes, self.failing_drains, self.missed_events = 0, 0, 0
-        self.finishing = False
+        self.finishing, self.longest_task = False, 0
 
     async def observe(self, kinds, adaptive):
         ran = [name for name in kinds if self.demand[name].tasks and self.per_kind[name]]
         for name in ran if self.finishing else ():
             self.set_tasks(name, max(0, self.demand[name].tasks - self.per_kind[name]))
-        return Observation({name: self.demand[name] for name in kinds}, ran=bool(ran))
+        demand = {name: self.demand[name] for name in kinds}
+        return Observation(demand, ran=bool(ran), longest_task=self.longest_task)
 
     def set_tasks(self, kind, tasks, duration=None):
         batches = [Batch(tasks, duration)] * bool(tasks)
@@ -433,13 +467,22 @@ class Files:
 
 class Simulation:
     def __init__(
-        self, kinds, nodes=8, size=(16, 64 * GIB, 0), walltime=math.inf, loop=None, **more
+        self,
+        kinds,
+        nodes=8,
+        size=(16, 64 * GIB, 0),
+        walltime=math.inf,
+        loop=None,
+        shared=False,
+        **more,
     ):
         self.loop = loop or VirtualLoop()
         settings = Settings.read({"site": "ssh://simulated", "kinds": kinds, **more})
         self.inbox, self.leases, self.files = Inbox(), Leases(), Files()
         post = self.post = self.inbox.post
-        self.slurm = Slurm(self.leases, nodes, Size(*size).plus(Size(memory=OWN_MEMORY)), walltime)
+        self.slurm = Slurm(
+            self.leases, nodes, Size(*size).plus(Size(memory=OWN_MEMORY)), walltime, shared
+        )
         self.work = Work(post)
         self.agents = Agents(post, self.work)
         self.slurm.on_end = self.agents.job_ended

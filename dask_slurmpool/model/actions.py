@@ -8,6 +8,7 @@ from .events import Event
 from .failures import Fault, Loss
 from .kinds import Kind
 from .ledger import NodeKey, Request
+from .sizes import Size
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,30 @@ class SubmitJob:
 
     request: Request
     booked: float  # the share of the nodes that the wanted workers would take
+    vacancy: Size | None = None  # that it was fitted to
+
+
+@dataclass(frozen=True)
+class ReadVacancies:
+    """Find out what is free of the nodes that the kind could get."""
+
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Split:
+    """Withdraw a queued request, so that its workers are asked for in smaller ones."""
+
+    allocation: int
+    fit: bool  # to the vacancies; or else they are no help, and each is for a group
+
+
+@dataclass(frozen=True)
+class MarkOversized:
+    """Record since when a smaller allocation would have done, or that it no longer would."""
+
+    allocation: int
+    since: float | None
 
 
 @dataclass(frozen=True)
@@ -164,6 +189,9 @@ class Stuck:
 Action = (
     RunPreflight
     | SubmitJob
+    | ReadVacancies
+    | Split
+    | MarkOversized
     | QuerySlurm
     | StartEarlyAgents
     | StartAgent

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..errors import SlurmPoolError
 from .failures import Fault
 from .ledger import Node, NodeKey
-from .offers import NodeClass
+from .offers import NodeClass, Vacancies
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,14 @@ class PreflightDone:
 
     kind: str
     result: tuple[NodeClass, ...] | SlurmPoolError
+
+
+@dataclass(frozen=True)
+class VacanciesRead:
+    """What is free of each node that the kind could get; nothing, where the site does not tell."""
+
+    kind: str
+    vacancies: Vacancies
 
 
 @dataclass(frozen=True)
@@ -178,6 +186,7 @@ class Notice:
 
 Event = (
     PreflightDone
+    | VacanciesRead
     | JobQueued
     | JobRefused
     | JobGranted

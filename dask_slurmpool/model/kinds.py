@@ -45,7 +45,7 @@ class Kind:
     gpu_type: str | None = None
     source: Options = ()  # where its nodes come from; kinds that agree on it share nodes
     exclusive: bool | None = None  # where its own directives say so; else the cluster's setting
-    job: GroupJob = GroupJob()
+    job: GroupJob = field(default_factory=GroupJob)
     software: Software = Software()
     extra_resources: Mapping[str, float] = field(default_factory=dict)
 

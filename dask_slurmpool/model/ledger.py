@@ -11,7 +11,9 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
+from .devices import Devices, Shares
 from .kinds import Kind
+from .offers import MemoryPolicy
 from .sizes import Size
 
 State = Literal["starting", "running", "draining", "stopping"]
@@ -23,15 +25,24 @@ class Worker(NamedTuple):
 
     name: str
     kind: str
-    memory: int
-    cores: tuple[int, ...]  # positions among the node's, not CPU numbers
-    gpus: tuple[int, ...]
+    size: Size
+    core_shares: Shares
+    gpu_shares: Shares
     state: State
     since: float
 
     @property
-    def size(self) -> Size:
-        return Size(len(self.cores), self.memory, len(self.gpus))
+    def memory(self) -> int:
+        return self.size.memory
+
+    @property
+    def cores(self) -> tuple[int, ...]:
+        """Positions among the node's, not CPU numbers."""
+        return tuple(position for position, _ in self.core_shares)
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        return tuple(position for position, _ in self.gpu_shares)
 
 
 class NodeKey(NamedTuple):
@@ -51,7 +62,7 @@ class Node:
     gpu_types: tuple[str | None, ...] = ()  # of each device, in the order of `gpu_ids`
     gpu_ids: tuple[int, ...] = ()
     portion: float = 1  # of the node's cores, that the allocation has
-    memory_known: bool = True  # if not, no worker starts until an agent has measured the node
+    memory_known: bool = True  # if not, one worker starts, and its agent measures the node
     allocation: int = 0
     workers: Mapping[str, Worker] = field(default_factory=dict)
     agents: tuple[Kind, ...] = field(default=(), repr=False)  # kinds that one was launched for
@@ -94,6 +105,10 @@ class Node:
     def share_booked(self) -> float:
         return self.booked.share_of(self.capacity)
 
+    def free_gpus(self) -> Devices:
+        booked = (worker.gpu_shares for worker in self.workers.values())
+        return Devices(self.capacity.gpus, self.gpu_types, booked)
+
     def precompute(self) -> None:
         """Work out now what is otherwise worked out on first use."""
         _ = self.census, self.free, self.changed_at, self.idle_agents, self.share_booked
@@ -112,6 +127,21 @@ class Request:
     nodes: int
     expected: Size  # of each node; what is granted may differ
     exclude: frozenset[str] = frozenset()
+    whole: bool = True  # or else exactly `expected`
+    memory: MemoryPolicy = "scheduled"
+    portion: float = 1  # of a node, as `max_nodes` counts each
+    flexible: bool = False  # the pool chose its size, and may choose again
+
+    @property
+    def workers(self) -> int:
+        """Of its kind, that one node is for."""
+        return self.expected.holds(self.kind.size)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the pool made it larger than the job that dask-jobqueue would ask for."""
+        group = self.kind.size.times(self.kind.group).rounded_up()
+        return self.flexible and (self.whole or not group.holds(self.expected))
 
 
 @dataclass(frozen=True)
@@ -138,6 +168,8 @@ class Held:
     walltime: float = math.inf
     ends_at: float = math.inf
     idle_since: float | None = None
+    since: float = 0
+    oversized_since: float | None = None  # since when a smaller allocation would have done
 
 
 Allocation = Pending | Held
@@ -220,21 +252,37 @@ class Ledger:
 
     def book(self, key: NodeKey, kind: Kind, number: int, now: float) -> list[Worker]:
         node = self.nodes[key]
-        if node.free.holds(kind.size) < number:
+        size, gpus = kind.size, node.free_gpus()
+        typed = gpus.holds(size.gpus, kind.gpu_type) if size.gpus else number
+        if min(node.free.holds(size), typed) < number:
             raise ValueError(f"{number} workers of {kind.size} would overbook {node.name}")
-        others = node.workers.values()
-        cores = _Positions(node.capacity.cores, (c for worker in others for c in worker.cores))
-        gpus = _Positions(node.capacity.gpus, (g for worker in others for g in worker.gpus))
+        cores = Devices(node.capacity.cores, (), (w.core_shares for w in node.workers.values()))
         workers = []
         for _ in range(number):
             self._workers_made += 1  # names are never reused
-            name, size = kind.worker_name(self._workers_made), kind.size
-            places = cores.take(size.cores), gpus.take(size.gpus)
-            workers.append(Worker(name, kind.name, size.memory, *places, "starting", now))
+            name = kind.worker_name(self._workers_made)
+            places = cores.take(size.cores), gpus.take(size.gpus, kind.gpu_type)
+            workers.append(Worker(name, kind.name, size, *places, "starting", now))
             self._node_of[name] = key
         self._rewrite(node, {**node.workers, **{worker.name: worker for worker in workers}})
         self.note_agent(key, kind)
         return workers
+
+    def resize(self, key: NodeKey, capacity: Size) -> list[str]:
+        """Correct a node's capacity, and return the workers that no longer fit."""
+        node = self.nodes[key] = replace(self.nodes[key], capacity=capacity, memory_known=True)
+        left, excess = capacity, []
+        for worker in node.workers.values():
+            there = all(core < capacity.cores for core in worker.cores)
+            if (
+                there
+                and all(gpu < capacity.gpus for gpu in worker.gpus)
+                and left.holds(worker.size)
+            ):
+                left = left.minus(worker.size)
+            else:
+                excess.append(worker.name)
+        return excess
 
     def note_agent(self, key: NodeKey, kind: Kind, there: bool = True) -> None:
         others = tuple(other for other in self.nodes[key].agents if other is not kind)
@@ -267,25 +315,8 @@ class Ledger:
         self.nodes[node.key] = replace(node, workers=MappingProxyType(workers))
 
 
-class _Positions:
-    """Hands out a node's free cores or GPUs, as neighbours wherever a gap is wide enough."""
-
-    def __init__(self, total: int, used: Iterable[int]) -> None:
-        self._free = sorted(set(range(total)).difference(used))
-
-    def take(self, number: int) -> tuple[int, ...]:
-        free = self._free
-        starts = range(len(free) - number + 1) if number else ()
-        start = next((i for i in starts if free[i + number - 1] - free[i] == number - 1), 0)
-        taken = tuple(free[start : start + number])
-        del free[start : start + number]
-        return taken
-
-
 def _total(workers: Iterable[Worker]) -> Size:
-    cores = memory = gpus = 0
-    for worker in workers:
-        cores += len(worker.cores)
-        memory += worker.memory
-        gpus += len(worker.gpus)
-    return Size(cores, memory, gpus)
+    total = Size()
+    for size, number in Counter(worker.size for worker in workers).items():
+        total = total.plus(size, number)
+    return total

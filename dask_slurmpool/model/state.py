@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .events import NodeMeasured
 from .failures import FailureTracker, Loss
 from .kinds import Kind
 from .ledger import Held, Ledger, Node, NodeKey
-from .offers import Offer
+from .offers import Offer, Vacancies
 from .targets import Peaks, Targets
 
 
@@ -27,6 +28,7 @@ class PoolConfig:
     start_timeout: float
     lease_timeout: float
     job_id: int | None
+    shares_nodes: bool  # whether a launcher can tell two of the pool's jobs on one node apart
     local: bool  # this machine is the only node
     # A prologue or a command can give workers resources that show only once one has joined.
     hidden_resources: bool
@@ -40,6 +42,11 @@ class KindState:
     needs_preflight: bool = True
     offer: Offer | None = None
     failures: FailureTracker = field(default_factory=FailureTracker)
+    vacancies: Vacancies = field(default_factory=Vacancies)
+    vacancies_asked_at: float = -math.inf
+    split_until: float = 0  # a request has been split, so new ones are fitted to the vacancies
+    small_until: float = 0  # a large request has been refused, so new ones are for one group
+    whole_refused: bool = False
     peaks: Peaks = ()
     lapsed: bool = False  # its nodes are running out, and are not to be renewed
 
@@ -69,6 +76,7 @@ class PoolState:
     ready: dict[int, tuple[Held, list[Node]]] = field(default_factory=dict)
     early_agents: set[int] = field(default_factory=set)
     retimed: set[int] = field(default_factory=set)  # whose agents have not been told
+    measured: dict[NodeKey, NodeMeasured] = field(default_factory=dict)  # by those early agents
     drained: set[str] = field(default_factory=set)  # and not yet told to stop
     drain_failures: Counter[str] = field(default_factory=Counter)
     losses: list[Loss] = field(default_factory=list)

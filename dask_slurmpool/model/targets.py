@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from .kinds import Kind
 from .offers import Offer
+from .sizes import Size
 
 
 class Budget(NamedTuple):
@@ -131,6 +132,19 @@ SchedulerState = Literal["absent", "joining", "running", "draining"]
 
 
 @dataclass(frozen=True)
+class Shape:
+    """What a kind's next requests may look like."""
+
+    # Whole nodes; one job for each group of workers; or whichever pays.
+    mode: Literal["whole", "groups", "auto"] = "whole"
+    # The rest are for "auto".
+    whole_allowed: bool = True
+    small: bool = False  # no request is for more than a group
+    vacancies: tuple[Size, ...] | None = None  # to fit requests to; none takes any room to be free
+    shares_nodes: bool = True
+
+
+@dataclass(frozen=True)
 class WorkerTargets:
     """How many workers of a kind there should be."""
 
@@ -141,9 +155,12 @@ class WorkerTargets:
     keep_idle: int  # idle workers go above this
     hard_max: float  # busy workers go above this
     offer: Offer | None = None  # none while nodes cannot be asked for
+    shape: Shape = Shape()
     paused: bool = False  # no node is asked for just now, after failed launches
     max_nodes: float = math.inf
     linger: float = 0  # how long a node that it could use is kept empty
+    linger_share: float = math.inf  # and at most this part of the time that it was in use
+    adaptive: bool = False
     upcoming: int = 0  # workers for tasks that still wait for other tasks
     renew: bool = True
     file_limited: bool = False  # more would be wanted, if the server could open more files

@@ -103,6 +103,29 @@ CRASH_UNCONFIRMED = 10.0
 # A task that the walltime cuts off this often will never finish.
 CUT_OFFS = 3
 
+# With exclusive="auto", workers must book this part of a node's cores for the whole node to be
+# asked for. An allocation that stays less full for this long is replaced by a smaller one, unless
+# its workers are adaptive and their tasks may take longer than that.
+WHOLE_NODE_SHARE = 0.75
+OVERSIZED_FOR = 15.0
+# A queued request is split after this long if no room is free, since a node may be about to be; and
+# after the longer time, one pass of Slurm's backfill, if room for it is free and it still waits.
+SPLIT_IF_FULL = 3.0
+SPLIT_IF_PASSED_OVER = 35.0
+# Vacancies are read again this often while a request waits, and hold for this long after a split.
+VACANCIES_EVERY = 30.0
+VACANCIES_HOLD = 10.0
+# After a large request was refused, small ones are made for this long.
+SMALL_FOR = 1800.0
+# An adaptive pool keeps an empty allocation this long by default. Where nodes are shared, that is
+# also at most this part of the time that the allocation was in use.
+IDLE_TIMEOUT = 60.0
+IDLE_SHARE = 0.1
+# Until a task has been timed, Dask takes it to last this long.
+UNKNOWN_TASK = 0.5
+# Stands in for a node's memory until an agent has measured it.
+UNKNOWN_MEMORY = 2**50
+
 # Room that draining workers will leave is waited for this long, before a node is asked for.
 QUICK_DRAIN = 2.0
 # What the scheduler spends on one task. It cannot feed more threads than a task's length

@@ -1,12 +1,12 @@
 """Turn a kind's tasks into a number of workers. Workers are cheap; nodes are expensive."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from ..model.kinds import Kind
 from ..model.state import KindState
 from ..model.targets import Adapt, Budget, Demand, Peaks, WorkerTargets
-from ..model.tunables import MEMORY_HEADROOM, SCHEDULER_COST
+from ..model.tunables import MEMORY_HEADROOM, SCHEDULER_COST, UNKNOWN_TASK
 
 
 def adapt(
@@ -15,12 +15,13 @@ def adapt(
     demand: Mapping[str, Demand],
     for_data: Mapping[str, int],
     settled: Mapping[str, int],
+    in_parts: Container[str],
     now: float,
 ) -> list[WorkerTargets]:
     """For the kinds that follow one `adapt()`. Its minimum falls to the first of them.
 
     `settled` counts workers that have run for a round, so that their tasks' lengths are known
-    or are known to be long.
+    or are known to be long. Kinds `in_parts` get no more than they ask for.
     """
     kinds = [state.kind for state in states]
     first, minimum = kinds[0], bounds.minimum.takes(kinds[0])
@@ -41,7 +42,13 @@ def adapt(
         keep_idle = int(min(peaks[0][1], hard_max))
         budget = budget.less(kind, keep_idle - most[name])
         useful = math.ceil(_threads_worth_nodes(own, bounds) / kind.threads)
-        provision = max(least[name], min(useful, max(1, 2 * settled[name])))
+        step = max(1, 2 * settled[name])
+        if name in in_parts and state.offer:
+            # As many as Dask would start at first. Then as many as a whole node would have held.
+            guess = math.ceil(own.tasks * UNKNOWN_TASK / bounds.target_duration / kind.threads)
+            per_node = state.offer.expected.holds(kind.size)
+            step = max(step, per_node if settled[name] else min(guess, per_node))
+        provision = max(least[name], min(useful, step))
         found.append(
             WorkerTargets(
                 kind,

@@ -156,10 +156,11 @@ class Diagnostics:
 def review_request(state: PoolState, action: SubmitJob) -> Iterator[Notice]:
     """Warn of a request that costs more than the user may expect."""
     kind, ledger = action.request.kind, state.ledger
-    if action.booked < 0.5 and (offer := state.kinds[kind.name].offer) and offer.shareable:
+    offer, half_empty = state.kinds[kind.name].offer, action.request.whole and action.booked < 0.5
+    if half_empty and offer and offer.names and offer.shareable and state.config.exclusive:
         yield Notice(
             f"Taking a whole node, of which workers will book {action.booked:.0%}. This "
-            "partition can share nodes: exclusive=False asks for only what is needed.",
+            "partition can share nodes: without exclusive=True, only what is needed is billed.",
             "exclusive",
         )
     if not state.config.job_id:

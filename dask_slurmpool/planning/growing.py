@@ -3,15 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..model.actions import Action, Drain, StartWorkers, Stuck, SubmitJob
+from ..model.devices import Devices
 from ..model.ledger import LIVE, Holdings, Node, Request
+from ..model.offers import Offer
 from ..model.sizes import Size
 from ..model.targets import Load, WorkerTargets
 from ..model.tunables import QUICK_DRAIN
-from .offers import suits
+from .offers import group_size, suits
 from .packing import fill
+from .shapes import fills_node, room_for_request
 
 
 @dataclass
@@ -21,6 +24,13 @@ class Room:
     free: Size
     request: Request | None
     node: Node | None = None
+    gpus: Devices | None = None  # only where they are of several types
+
+    @classmethod
+    def of(cls, node: Node, request: Request | None) -> "Room":
+        return cls(
+            node.free, request, node, node.free_gpus() if len(set(node.gpu_types)) > 1 else None
+        )
 
     def admits(self, want: WorkerTargets) -> bool:
         kind, request = want.kind, self.request
@@ -42,10 +52,16 @@ class Room:
             return []
         wants = [w for w in wants if missing[w.kind.name] > 0 and self.admits(w)]
         sizes, numbers = [w.kind.size for w in wants], [missing[w.kind.name] for w in wants]
-        taken = [(w, n) for w, n in zip(wants, fill(self.free, sizes, numbers), strict=True) if n]
-        for want, number in taken:
-            self.free = self.free.minus(want.kind.size, number)
-            missing[want.kind.name] -= number
+        taken = []
+        for want, number in zip(wants, fill(self.free, sizes, numbers), strict=True):
+            kind = want.kind
+            if self.gpus and kind.size.gpus:  # as the ledger will hand them out
+                number = min(number, self.gpus.holds(kind.size.gpus, kind.gpu_type))
+                for _ in range(number):
+                    self.gpus.take(kind.size.gpus, kind.gpu_type)
+            self.free = self.free.minus(kind.size, number)
+            missing[kind.name] -= number
+            taken += [(want, number)] * bool(number)
         return taken
 
 
@@ -68,7 +84,7 @@ class Growth:
         requests = {held.id: held.request for held in holdings.held}
         # The user's existing job is paid for already; after it, the fullest node is first.
         rooms = sorted(
-            (Room(node.free, requests[node.allocation], node) for node in holdings.nodes),
+            (Room.of(node, requests[node.allocation]) for node in holdings.nodes),
             key=lambda room: (room.request is not None, room.free.gpus, room.free),
         )
         self._current = [r for r in rooms if r.node and r.node.allocation not in ending]
@@ -80,7 +96,9 @@ class Growth:
             for _ in range(pending.request.nodes)
         ]
         self._awaits_existing_job = any(pending.request is None for pending in holdings.pending)
-        self._nodes = len(self._current) + len(self._queued)
+        rooms = [*self._current, *(room for _, room in self._queued)]
+        self._nodes = sum(room.request.portion if room.request else 1 for room in rooms)
+        self._node_names = frozenset(node.name for node in holdings.nodes)
         self._have = _live(self._current)
         # Workers on ending nodes do not count: that is what brings their successors.
         self._to_provision = Counter(
@@ -120,15 +138,24 @@ class Growth:
                 yield Stuck(want.kind, missing, want.max_nodes)
 
     def _capped(self, want: WorkerTargets) -> bool:
-        return self._nodes >= want.max_nodes
+        auto = want.shape.mode == "auto" and want.offer and want.offer.names
+        least = (
+            want.kind.size.rounded_up().share_of(want.offer.expected) if auto and want.offer else 1
+        )
+        return self._nodes + least > want.max_nodes + 1e-9
 
     def _start(self, rooms: Sequence[Room], missing: Counter[str]) -> Iterator[Action]:
         for room in rooms:
             assert room.node
             for want, number in room.take(self._wanted, missing):
                 self.needed.add(room.node.allocation)
-                if room.node.name not in want.in_backoff:
+                if room.node.name in want.in_backoff:
+                    continue
+                if room.node.memory_known:
                     yield StartWorkers(room.node.key, want.kind, number)
+                elif not room.node.workers:
+                    yield StartWorkers(room.node.key, want.kind, 1)
+                    break
 
     def _await_room(self, now: float) -> None:
         """Count on room that is a moment away, and on nodes that are in the queue."""
@@ -148,24 +175,70 @@ class Growth:
                 self.needed.add(allocation)
 
     def _ask(self) -> Iterator[Action]:
-        extra = self._to_fill.copy()
-        for want in self._wanted:
+        to_fill = self._to_fill.copy()
+        for index, want in enumerate(self._wanted):
             if (offer := want.offer) is None or want.paused:
                 continue
-            if offer.guessed and any(room.admits(want) for _, room in self._queued):
+            shape, wants = want.shape, self._wanted[index:]
+            vacancies = None if shape.vacancies is None else list(shape.vacancies)
+            missing = self._to_provision[want.kind.name]
+            # One shows what nodes are like. Parts that must not share a node go one by one too.
+            one_by_one = shape.mode != "groups" and offer.guessed
+            queued = [
+                room.request for _, room in self._queued if room.request and room.admits(want)
+            ]
+            if one_by_one and queued:
                 continue
+            parts_queued = not shape.shares_nodes and any(not request.whole for request in queued)
             while self._to_provision[want.kind.name] > 0 and not self._capped(want):
-                nodes = int(min(self._per_allocation, want.max_nodes - self._nodes))
-                request = Request(want.kind, nodes, offer.expected, offer.too_small | want.avoid)
-                rooms = [Room(offer.expected, request) for _ in range(nodes)]
-                for room in rooms:
-                    room.take(self._wanted[self._wanted.index(want) :], self._to_provision)
-                    room.take(self._wanted, extra)
-                self._nodes += nodes
-                shares = (offer.expected.minus(r.free).share_of(offer.expected) for r in rooms)
-                yield SubmitJob(request, sum(shares) / nodes)
-                if offer.guessed:
+                if shape.mode == "auto":
+                    request, vacancy = self._flexible_request(wants, vacancies, missing)
+                else:
+                    request, vacancy = self._fixed_request(want, offer), None
+                if parts_queued and not request.whole:
                     break
+                rooms = [Room(request.expected, request) for _ in range(request.nodes)]
+                if not [taken for room in rooms for taken in room.take(wants, self._to_provision)]:
+                    break
+                for room in rooms:
+                    room.take(self._wanted, to_fill)
+                self._nodes += request.nodes * request.portion
+                shares = (request.expected.minus(r.free).share_of(request.expected) for r in rooms)
+                yield SubmitJob(request, sum(shares) / request.nodes, vacancy)
+                parts_queued |= not shape.shares_nodes and not request.whole
+                if one_by_one:
+                    break
+
+    def _fixed_request(self, want: WorkerTargets, offer: Offer) -> Request:
+        nodes = int(min(self._per_allocation, want.max_nodes - self._nodes + 1e-9))
+        if want.shape.mode == "groups":
+            return Request(want.kind, nodes, group_size(want.kind), want.avoid, False, offer.memory)
+        return Request(
+            want.kind, nodes, offer.expected, offer.too_small | want.avoid, True, offer.memory
+        )
+
+    def _flexible_request(
+        self, wants: Sequence[WorkerTargets], vacancies: list[Size] | None, missing: int
+    ) -> tuple[Request, Size | None]:
+        """For the first of `wants`, and whichever of the others fit beside its workers."""
+        want, offer = wants[0], wants[0].offer
+        assert offer
+        nodes_left = want.max_nodes - self._nodes if offer.names else 1
+        limit, vacancy = room_for_request(want, vacancies, missing, nodes_left)
+        if vacancies and vacancy:
+            vacancies.remove(vacancy)
+        request = replace(self._fixed_request(want, offer), nodes=1, flexible=True)
+        room = Room(limit, request)
+        room.take([w for w in wants if w.shape.mode == "auto"], self._to_provision.copy())
+        used = limit.minus(room.free).rounded_up()
+        if fills_node(want, limit, used):
+            return request, vacancy
+        apart = not want.shape.shares_nodes and offer.names - want.avoid - self._node_names
+        exclude = want.avoid | self._node_names if apart else want.avoid
+        portion = used.share_of(offer.expected)
+        return replace(
+            request, expected=used, exclude=exclude, whole=False, portion=portion
+        ), vacancy
 
     def _make_room(self) -> Iterator[Action]:
         """Set a node aside for a kind that smaller ones would otherwise keep out for ever."""

@@ -58,7 +58,7 @@ _ADVICE = {
     "PartitionTimeLimit|time limit|WallDuration": "Shorten `walltime`, or choose another `queue`.",
     "account": "Check `account` and `queue`.",
     "invalid partition": "Check `queue`; `sinfo --summarize` lists the partitions.",
-    "exclusive|whole node|MaxCpuPer": "With exclusive=False the pool asks for part of a node.",
+    "exclusive|whole node|MaxCpuPer": "Without exclusive=True, the pool asks for part of a node.",
 }
 
 

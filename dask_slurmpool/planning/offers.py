@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..errors import NoRoomError
+from ..model.events import NodeMeasured
 from ..model.kinds import Kind
-from ..model.ledger import Node
-from ..model.offers import NodeClass, Offer
+from ..model.ledger import Node, Request
+from ..model.offers import MemoryPolicy, NodeClass, Offer
 from ..model.sizes import Size
-from ..model.tunables import OWN_MEMORY
+from ..model.tunables import OWN_MEMORY, UNKNOWN_MEMORY
 
 
 def usable(granted: Size) -> Size:
@@ -29,42 +30,61 @@ def for_kind(
     if named := options.get("partition"):
         return tuple(nodes for name, _, nodes in partitions if name in named.split(","))
     default = tuple(nodes for _, is_default, nodes in partitions if is_default)
-    if any(suits(kind, usable(nodes.capacity), nodes.gpu_types) for nodes in default):
+    if any(suits(kind, _usable_of(nodes), nodes.gpu_types) for nodes in default):
         return default
     # The site may send the job elsewhere, as many do with those that ask for GPUs.
     return tuple(nodes for _, _, nodes in partitions)
 
 
-def offer(kind: Kind, classes: Sequence[NodeClass], exclusive: bool) -> Offer:
-    group = kind.size.times(kind.group)
+def offer(kind: Kind, classes: Sequence[NodeClass]) -> Offer:
     if not classes:
-        return Offer(group, guessed=exclusive)
-    classes = [replace(c, capacity=usable(c.capacity)) for c in classes]
+        return Offer(group_size(kind), shareable=True, guessed=True)
+    classes = [replace(c, capacity=_usable_of(c)) for c in classes]
     suitable = [c for c in classes if suits(kind, c.capacity, c.gpu_types)]
     if not suitable:
         raise _too_large(kind, [(c.capacity, c.gpu_types) for c in classes])
-    if not exclusive:
-        return Offer(group)
-    commonness: Counter[Size] = Counter()
-    for node_class in suitable:
-        commonness[expectation(kind, node_class.capacity)] += len(node_class.names)
-    return Offer(
-        commonness.most_common(1)[0][0],
-        frozenset().union(*(c.names for c in classes if c not in suitable)),
-        any(c.shareable for c in suitable),
-    )
+    commonness: Counter[tuple[Size, MemoryPolicy]] = Counter()
+    for c in suitable:
+        commonness[expectation(kind, c.capacity, c.gpu_types), c.memory] += len(c.names)
+    expected, memory = commonness.most_common(1)[0][0]
+    names = frozenset[str]().union(*(c.names for c in suitable))
+    too_small = frozenset[str]().union(*(c.names for c in classes)) - names
+    return Offer(expected, names, too_small, any(c.shareable for c in suitable), memory=memory)
 
 
-def expectation(kind: Kind, capacity: Size) -> Size:
-    """A request that asks for no GPU cannot be counted on to bring one."""
-    return capacity if kind.size.gpus else capacity._replace(gpus=0)
+def after_grant(before: Offer, request: Request, node: Node) -> Offer:
+    """What a node that has been granted tells of the next ones."""
+    asked, got = request.expected, expectation(request.kind, node.capacity, node.gpu_types)
+    if request.whole:
+        return replace(before, expected=got, guessed=False)
+    # More than rounding up to whole cores and sockets explains: the site gives only whole nodes.
+    if node.whole and got.cores > 2 * asked.cores:
+        expected = got if before.guessed else before.expected
+        return replace(before, expected=expected, shareable=False, guessed=False)
+    return replace(before, guessed=False)
+
+
+def group_size(kind: Kind) -> Size:
+    return kind.size.times(kind.group).rounded_up()
+
+
+def _usable_of(nodes: NodeClass) -> Size:
+    if nodes.memory == "unscheduled":
+        return nodes.capacity._replace(memory=UNKNOWN_MEMORY)
+    return usable(nodes.capacity)
+
+
+def expectation(kind: Kind, capacity: Size, gpu_types: Sequence[str | None]) -> Size:
+    """A request can be counted on to bring only GPUs of the type that it asks for."""
+    if not kind.size.gpus:
+        return capacity._replace(gpus=0)
+    return capacity._replace(gpus=gpu_types.count(kind.gpu_type)) if kind.gpu_type else capacity
 
 
 def granted_too_little(kind: Kind, node: Node) -> NoRoomError:
     return NoRoomError(
         f"A worker of kind {kind.name!r} needs {kind.size}, but on {node.name} Slurm granted room "
-        f"for {node.capacity}. Make the worker smaller, or have the job ask for more: see "
-        "`job_directives_skip`, and --mem-per-cpu in `job_extra_directives`."
+        f"for {node.capacity}. Make the worker smaller, or check `job_directives_skip`."
     )
 
 
@@ -79,3 +99,22 @@ def _too_large(kind: Kind, nodes: Sequence[tuple[Size, tuple[str | None, ...]]])
         f"node has. Nodes offer: {'; '.join(describe(*node) for node in largest)}. "
         "Make the worker smaller (cores, memory, gpus, processes) or choose another queue."
     )
+
+
+def measured_capacity(node: Node, request: Request | None, found: NodeMeasured) -> Size:
+    cores, memory, gpus = node.capacity
+    if found.memory is not None:
+        memory = min(memory, usable(Size(memory=found.memory)).memory)
+    if not node.memory_known and request and not request.whole:
+        memory = min(memory, request.expected.memory)  # the rest is for other people's jobs
+    return Size(
+        cores if found.cores is None else min(cores, found.cores),
+        memory,
+        gpus if found.gpus is None else min(gpus, found.gpus),
+    )
+
+
+def capacity_of(granted: Node) -> Size:
+    if granted.memory_known:
+        return usable(granted.capacity)
+    return granted.capacity._replace(memory=UNKNOWN_MEMORY)

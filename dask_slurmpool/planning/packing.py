@@ -24,7 +24,7 @@ def fill(room: Size, sizes: Sequence[Size], wanted: Sequence[int]) -> tuple[int,
     total = Size()
     for size, number in zip(sizes, wanted, strict=True):
         total = total.plus(size, number)
-    nodes = [need / have if have else 0 for need, have in zip(total, room, strict=True)]
+    nodes = [float(need / have) if have else 0 for need, have in zip(total, room, strict=True)]
     scarcity = tuple(round(need / max(nodes), 1) ** 3 for need in nodes)
     return _best_mix(room, tuple(sizes), possible, scarcity)
 

@@ -4,13 +4,16 @@ An agent without workers is started ahead of them. What it imports can take as m
 of its workers may, and nothing is booked for it. So it stays only while that much is unbooked.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ..model.actions import Action, Drain, MarkIdle, Release, StartAgent, StopAgent, Stuck
-from ..model.ledger import Holdings, Node
+from ..model.ledger import Held, Holdings, Node
 from ..model.targets import Load, WorkerTargets
+from ..model.tunables import OVERSIZED_FOR, TICK
 from .growing import Growth, Room
+from .shapes import review_sizes
 from .shrinking import shrink
 from .walltime import Margins
 
@@ -28,9 +31,12 @@ def plan(
     if crowding := list(_stop_idle_agents(holdings, wanted)):
         yield from crowding
         return
-    # An ending allocation wants a successor; a closing one has no time left for new tasks.
+    # An ending allocation wants a successor, perhaps a smaller one. A closing one has no time
+    # left for new tasks.
     ending = {held.id for held in holdings.held if now >= margins.renew_at(held)}
     closing = {held.id for held in holdings.held if now >= margins.drain_at(held)}
+    oversized = (held for held in holdings.held if held.oversized_since is not None)
+    ending |= {held.id for held in oversized if now - (held.oversized_since or 0) >= OVERSIZED_FOR}
     growth = Growth(holdings, wanted, ending, closing, nodes_per_allocation, load)
     spare = [
         replace(want, keep_idle=want.needed) for want in wanted if want.keep_idle > want.needed
@@ -50,6 +56,7 @@ def plan(
     for want in wanted:
         yield from shrink(holdings, want, ending, closing, load)
     yield from _start_agents_ahead(holdings, wanted, ending)
+    yield from review_sizes(holdings, wanted, load, margins.longest_task, growth.stuck, now)
     in_use = growth.needed | {node.allocation for node in holdings.nodes if node.workers}
     yield from _release(holdings, [] if growth.stuck else wanted, in_use, closing, now)
 
@@ -69,7 +76,12 @@ def _release(
                 yield MarkIdle(allocation.id, None)
             continue
         room = Room(request.expected, request, nodes.get(allocation.id))
-        linger = max((want.linger for want in wanted if room.admits(want)), default=0)
+        # A queued job costs nothing, so it keeps its place for the whole time.
+        used_for = math.inf
+        if isinstance(allocation, Held):
+            used_for = max(TICK, (idle_since or now) - allocation.since)
+        lingers = (min(w.linger, w.linger_share * used_for) for w in wanted if room.admits(w))
+        linger = max(lingers, default=0)
         if allocation.id in closing or now - (now if idle_since is None else idle_since) >= linger:
             yield Release(allocation.id)
         elif idle_since is None:

@@ -8,16 +8,19 @@ from typing import Any
 
 from ..model.kinds import Kind
 from ..model.ledger import Holdings
-from ..model.state import KindState, PoolState
+from ..model.state import KindState, PoolConfig, PoolState
 from ..model.targets import UNLIMITED, Demand, Observation, Targets, WorkerTargets
 from ..model.tunables import (
     FILES_PER_NODE,
     FILES_PER_WORKER,
+    IDLE_SHARE,
+    IDLE_TIMEOUT,
     MOST_NODES,
     OWN_FILES,
     UNBOUNDED_NODES,
 )
 from .adapting import adapt, workers_for_data
+from .shapes import shape_of
 from .walltime import Margins
 
 
@@ -34,12 +37,12 @@ def worker_targets(
                 found[kind.name] = replace(WorkerTargets.exactly(kind, bounds), max_nodes=max_nodes)
             continue
         settled = _settled(holdings, now - bounds.interval)
-        for want in adapt(bounds, followers, demand, for_data, settled, now):
-            want = replace(
-                want,
-                linger=60 if config.idle_timeout is None else config.idle_timeout,
-                max_nodes=max_nodes,
-            )
+        in_parts = {f.kind.name for f in followers if shape_of(f, config, now).mode == "auto"}
+        for want in adapt(bounds, followers, demand, for_data, settled, in_parts, now):
+            linger = IDLE_TIMEOUT if config.idle_timeout is None else config.idle_timeout
+            want = replace(want, adaptive=True, linger=linger, max_nodes=max_nodes)
+            if config.idle_timeout is None and want.kind.name in in_parts:
+                want = replace(want, linger_share=IDLE_SHARE)
             if config.max_nodes is None and bounds.maximum == UNLIMITED:
                 if holdings.live(want.kind.name) < want.min_workers:
                     want = replace(want, provision_up_to=want.min_workers)
@@ -48,7 +51,7 @@ def worker_targets(
                         want, max_nodes=UNBOUNDED_NODES + _fixed_nodes(targets, holdings)
                     )
             found[want.kind.name] = want
-    return [_restrict(found[name], its, holdings, now) for name, its in state.kinds.items()]
+    return [_restrict(found[name], its, config, holdings, now) for name, its in state.kinds.items()]
 
 
 def within_file_limit(
@@ -79,6 +82,12 @@ def files_needed(wanted: Sequence[WorkerTargets]) -> int:
     return OWN_FILES + math.ceil(sum(_asked(want) * _files_each(want) for want in known))
 
 
+def files_for_parts(holdings: Holdings) -> int:
+    """A part of a node takes as many files as a whole one, which the count by workers misses."""
+    requests = (allocation.request for allocation in holdings.allocations)
+    return math.ceil(FILES_PER_NODE * sum(1 - request.portion for request in requests if request))
+
+
 def lapsed_kinds(
     state: PoolState, holdings: Holdings, seen: Observation, margins: Margins, now: float
 ) -> set[str]:
@@ -100,12 +109,13 @@ def lapsed_kinds(
 
 
 def _restrict(
-    want: WorkerTargets, state: KindState, holdings: Holdings, now: float
+    want: WorkerTargets, state: KindState, config: PoolConfig, holdings: Holdings, now: float
 ) -> WorkerTargets:
     failures = state.failures
     want = replace(
         want,
         offer=state.offer,
+        shape=shape_of(state, config, now),
         paused=now < failures.paused_until,
         avoid=failures.avoided(now),
         in_backoff=failures.in_backoff(now),
@@ -155,13 +165,17 @@ def _settled(holdings: Holdings, since: float) -> Counter[str]:
     return settled
 
 
-def _fixed_nodes(targets: Targets, holdings: Holdings) -> int:
+def _fixed_nodes(targets: Targets, holdings: Holdings) -> float:
     """Nodes that are there because of `scale`, and do not count against an adaptive cap."""
     fixed = {
         name for name, its in targets.by_kind.items() if its.workers and not targets.adapt(name)
     }
     requests = (allocation.request for allocation in holdings.allocations)
-    return sum(request.nodes for request in requests if request and request.kind.name in fixed)
+    return sum(
+        request.nodes * request.portion
+        for request in requests
+        if request and request.kind.name in fixed
+    )
 
 
 def _asked(want: WorkerTargets) -> int:
@@ -175,4 +189,6 @@ def _files_each(want: WorkerTargets) -> float:
 def _per_node(want: WorkerTargets) -> float:
     if want.offer is None or want.offer.guessed:
         return math.inf
+    if want.shape.mode == "groups":
+        return want.kind.group
     return max(1, want.offer.expected.holds(want.kind.size))

@@ -14,6 +14,7 @@ from ..model.actions import Action
 from ..model.failures import Fault
 from ..model.sizes import count
 from ..model.state import PoolState
+from ..model.tunables import VACANCIES_HOLD
 from ..planning.diagnostics import review_request
 from ..planning.walltime import Margins
 from .backends import Backends
@@ -49,6 +50,14 @@ class Executor:
                 state.amend_kind(kind.name, needs_preflight=False)
             case actions.SubmitJob():
                 self._submit(action, now)
+            case actions.ReadVacancies(kind):
+                offer = state.kinds[kind.name].offer
+                self._preflight.read_vacancies(kind, offer.names if offer else frozenset(), now)
+                state.amend_kind(kind.name, vacancies_asked_at=now)
+            case actions.Split():
+                self._split(action, now)
+            case actions.MarkOversized(allocation, since):
+                ledger.amend(allocation, oversized_since=since)
             case actions.QuerySlurm():
                 self._jobs.query_soon(0)
             case actions.StartEarlyAgents(allocation):
@@ -106,8 +115,26 @@ class Executor:
         except Exception:
             self._updater.remove_allocation(allocation)
             raise
+        if action.vacancy:
+            known = self._state.kinds[action.request.kind.name].vacancies
+            free = list(known.free)
+            free.remove(action.vacancy)
+            self._state.amend_kind(
+                action.request.kind.name, vacancies=replace(known, free=tuple(free))
+            )
         for notice in review_request(self._state, action):
             self._updater.apply(notice, now)
+
+    def _split(self, action: actions.Split, now: float) -> None:
+        job = self._ledger.allocations[action.allocation]
+        assert job.request
+        name = job.request.kind.name
+        self._jobs.release(job.id)
+        self._updater.remove_allocation(job.id)
+        known = self._state.kinds[name].vacancies
+        vacancies = known if action.fit else replace(known, free=())
+        self._state.amend_kind(name, split_until=now + VACANCIES_HOLD, vacancies=vacancies)
+        self._journal.note(f"Job {job.job_id} has to wait, so smaller ones replace it.")
 
     def _start_workers(self, action: actions.StartWorkers, now: float) -> None:
         ledger, key = self._ledger, action.node

@@ -11,7 +11,7 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from ..debug import debug
@@ -33,29 +33,13 @@ from ..model.jobs import (
 )
 from ..model.kinds import Kind
 from ..model.ledger import Request
-from ..model.sizes import Size
 from ..planning import jobs as steps
 from ..planning.jobs import FailedStart, Step
 from ..slurm.site import NotSubmitted, Site, Unavailable, Unconfirmed
 from ..tasks import unexpected
 from .calls import Backoff, Calls
 from .leases import Lease, LeaseServer
-
-
-@dataclass
-class Partition:
-    """What is known of one partition's submissions."""
-
-    backoff: Backoff = field(default_factory=Backoff)
-    failed_at: dict[Kind, float] = field(default_factory=dict)  # so that kinds take turns
-    granted: set[tuple[Size, frozenset[str]]] = field(default_factory=set)  # and what it excluded
-    failed_starts: int = 0  # in a row
-
-    def has_granted(self, request: Request) -> bool:
-        return any(
-            size.holds(request.kind.size) and request.exclude <= excluded
-            for size, excluded in self.granted
-        )
+from .partitions import Partition
 
 
 class JobManager:
@@ -171,9 +155,7 @@ class JobManager:
 
     def _on_running(self, job: Job, state: Running) -> None:
         if job.request and isinstance(job.state, Starting) and job.state.grant:
-            partition, excluded = self._partition(job), job.request.exclude
-            partition.granted |= {(node.capacity, excluded) for node in job.state.grant.nodes}
-            partition.failed_starts = 0
+            self._partition(job).record_grant(job.request, job.state.grant)
         if len(self._by_state[Running]) == len(self._jobs):
             # All is known, and from here on leases tell of most changes.
             self._queries.attempts, self._queried_at = 30, _now()
@@ -245,6 +227,11 @@ class JobManager:
     def _start_submissions(self, now: float) -> None:
         """Each partition submits one job at a time, up to its own cap."""
         busy = {_partition_key(job) for job in self._in(Submitting, Unanswered)}
+        # Slurm would make new jobs wait behind a queued one that is just being withdrawn.
+        for job in self._in(Cancelling):
+            recent = isinstance(job.state, Cancelling) and now - job.state.since < tunables.TICK
+            if recent and (lease := self._leases.get(job.allocation)) and not lease.taken.is_set():
+                busy.add(_partition_key(job))
         in_queue = [job.request.kind for job in self._in(Queued) if job.request]
         queued = Counter(kind.partition for kind in in_queue)
         firsts: dict[Kind, Job] = {}

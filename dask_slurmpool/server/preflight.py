@@ -1,15 +1,19 @@
-"""What is found out about a kind before any node is asked for on its behalf."""
+"""What is found out about a kind's image and nodes before a node is asked for on its behalf."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from ..errors import LaunchError, SlurmPoolError
-from ..model.events import Post, PreflightDone
+from ..model.events import Post, PreflightDone, VacanciesRead
 from ..model.kinds import Kind
-from ..model.offers import NodeClass
+from ..model.offers import NodeClass, Vacancies
 from ..model.tunables import CALL_TIMEOUT, MOST_DESCRIBED
+from ..planning.offers import usable
 from ..slurm.site import Site, Unavailable
 from ..tasks import Tasks, unexpected
+
+T = TypeVar("T")
 
 
 class Preflight:
@@ -23,6 +27,13 @@ class Preflight:
     def start(self, kind: Kind) -> None:
         self._tasks.start(self._run(kind))
 
+    def read_vacancies(self, kind: Kind, names: frozenset[str], now: float) -> None:
+        async def read() -> None:
+            free = await self._or_nothing(lambda: self._site.vacancies(kind, names))
+            self._post(VacanciesRead(kind.name, Vacancies(now, tuple(map(usable, free)))))
+
+        self._tasks.start(read())
+
     async def stop(self) -> None:
         await self._tasks.cancel()
 
@@ -30,7 +41,8 @@ class Preflight:
         result: tuple[NodeClass, ...] | SlurmPoolError
         try:
             await self._prepare(kind)
-            result = await self._survey(kind)
+            # Where the site does not tell, the first grant does.
+            result = await self._or_nothing(lambda: self._site.survey(kind))
         except SlurmPoolError as error:
             result = error
         except Exception as error:
@@ -38,11 +50,10 @@ class Preflight:
             result = LaunchError(f"The image of kind {kind.name!r} could not be fetched: {error!r}")
         self._post(PreflightDone(kind.name, result))
 
-    async def _survey(self, kind: Kind) -> tuple[NodeClass, ...]:
-        """Where this fails, the first grant tells what the nodes are like."""
+    async def _or_nothing(self, call: Callable[[], Awaitable[Sequence[T]]]) -> tuple[T, ...]:
         try:
             async with self._surveying, asyncio.timeout(CALL_TIMEOUT):
-                return await self._site.survey(kind)
+                return tuple(await call())
         except (Unavailable, TimeoutError):
             return ()
         except Exception as error:

@@ -23,7 +23,14 @@ from ..model.state import PoolConfig, PoolState
 from ..model.targets import Observation, WorkerTargets
 from ..planning import diagnostics, recovery
 from ..planning.plan import plan
-from ..planning.targets import files_needed, lapsed_kinds, within_file_limit, worker_targets
+from ..planning.shapes import split_waiting
+from ..planning.targets import (
+    files_for_parts,
+    files_needed,
+    lapsed_kinds,
+    within_file_limit,
+    worker_targets,
+)
 from ..planning.walltime import Margins
 from ..tasks import Yielder, unexpected
 from .backends import Backends
@@ -160,6 +167,7 @@ class Reconciler:
                 await self._perform(found, now, pause)
         holdings = await self._holdings(pause)
         await self._perform(list(recovery.recover(state, holdings, work.state_of, now)), now, pause)
+        await self._perform(list(split_waiting(state, state.ledger.holdings(), now)), now, pause)
 
     def _worker_targets(
         self, holdings: Holdings, seen: Observation, margins: Margins, now: float
@@ -170,9 +178,10 @@ class Reconciler:
             if name in lapsed and not kind_state.lapsed:
                 self._updater.apply(diagnostics.not_renewed(name, state.config.renew), now)
             state.amend_kind(name, lapsed=name in lapsed)
+        for_parts = files_for_parts(holdings)
         wanted = worker_targets(state, holdings, seen.demand, now)
-        wanted = self._wanted = within_file_limit(wanted, self._wanted, files.available)
-        files.claim(files_needed(wanted))
+        wanted = self._wanted = within_file_limit(wanted, self._wanted, files.available - for_parts)
+        files.claim(files_needed(wanted) + for_parts)
         for want in wanted:
             state.amend_kind(want.kind.name, peaks=want.peaks)
         return wanted

@@ -20,6 +20,7 @@ from ..model.snapshot import Snapshot
 from ..model.state import PoolConfig
 from ..model.targets import Adapt
 from ..model.tunables import RETRANSMIT_DELAY
+from ..planning.offers import group_size
 from ..settings.arguments import DASK_WORKER
 from ..settings.cluster import Settings
 from ..settings.directives import spell
@@ -101,8 +102,11 @@ class PoolServer:
 
     def job_script(self, kind: str) -> JobScript:
         settings, backends, chosen = self._settings, self._backends, self.kinds()[kind]
-        request = Request(chosen, settings.nodes_per_allocation, chosen.size.times(chosen.group))
-        options = job_options(request, settings, ask_memory=True)
+        exclusive = settings.exclusive if chosen.exclusive is None else chosen.exclusive
+        nodes = settings.nodes_per_allocation
+        whole = nodes > 1 if exclusive is None else exclusive
+        request = Request(chosen, nodes, group_size(chosen), whole=whole)
+        options = job_options(request, settings)
         lease = backends.leases.script("TOKEN")
         return JobScript(
             "\n".join(f"#SBATCH {shlex.join(spell(*option))}" for option in options.items()),
@@ -125,6 +129,7 @@ class PoolServer:
 
 def pool_config(settings: Settings) -> PoolConfig:
     derived = {
+        "shares_nodes": not settings.over_rest,
         "local": settings.site == "local",
         "hidden_resources": bool(settings.job_script_prologue)
         or settings.worker_command != DASK_WORKER,

@@ -10,7 +10,7 @@ from ..errors import JobRefusedError, SlurmPoolError
 from ..model import events
 from ..model.events import Event
 from ..model.failures import FailureTracker, Fault, Loss
-from ..model.ledger import Held, Node, Pending, State, Worker
+from ..model.ledger import Held, Node, NodeKey, Pending, State, Worker
 from ..model.offers import NodeClass
 from ..model.state import KindState, PoolState
 from ..model.targets import Targets
@@ -23,7 +23,15 @@ from ..planning.failures import (
     paused_or_failed,
     with_backoff,
 )
-from ..planning.offers import expectation, granted_too_little, offer, suits, usable
+from ..planning.offers import (
+    after_grant,
+    capacity_of,
+    granted_too_little,
+    measured_capacity,
+    offer,
+    suits,
+)
+from ..planning.shapes import after_large_refusal
 from .journal import Journal
 
 
@@ -54,6 +62,8 @@ class StateUpdater:
         match event:
             case events.PreflightDone(kind, result):
                 self._set_offer(kind, result)
+            case events.VacanciesRead(kind, vacancies):
+                state.amend_kind(kind, vacancies=vacancies)
             case events.JobQueued(allocation, job_id, reason, start):
                 ledger.amend(allocation, job_id=job_id, reason=reason, expected_start=start)
             case events.JobRefused():
@@ -73,6 +83,10 @@ class StateUpdater:
                 job_id = ledger.allocations[key.allocation].job_id
                 self._journal.note(f"Lost {key.name} (job {job_id}): {why}.", logging.WARNING)
                 self._lose(ledger.remove_node(key), job_id, "job" if with_job else "node", now)
+            case events.NodeMeasured(key) if key in ledger.nodes:
+                self._measured(event, now)
+            case events.NodeMeasured(key) if key.allocation in state.ready:
+                state.measured[key] = event
             case events.WorkerJoined(name) if node := self._node_of(name, "starting"):
                 ledger.move([name], "running", now)
                 kind = node.workers[name].kind
@@ -99,7 +113,8 @@ class StateUpdater:
         for node in self._ledger.nodes_of(allocation):
             self._ledger.remove_node(node.key)
         self._ledger.allocations.pop(allocation, None)
-        state.ready.pop(allocation, None)
+        for node in state.ready.pop(allocation, (None, ()))[1]:
+            state.measured.pop(node.key, None)
         state.early_agents.discard(allocation)
         state.retimed.discard(allocation)
 
@@ -118,10 +133,7 @@ class StateUpdater:
         try:
             if isinstance(result, SlurmPoolError):
                 raise result
-            state.amend_kind(
-                name,
-                offer=offer(state.kinds[name].kind, result, state.config.exclusive is not False),
-            )
+            state.amend_kind(name, offer=offer(state.kinds[name].kind, result))
         except SlurmPoolError as error:
             self._track(name, failed(state.kinds[name].failures, error))
 
@@ -130,11 +142,16 @@ class StateUpdater:
         assert request
         tracker = self._state.kinds[request.kind.name].failures
         self.remove_allocation(event.allocation)
-        self._track(request.kind.name, after_refusal(tracker, request, event.error, now), now)
+        name = request.kind.name
+        if smaller := after_large_refusal(self._state.kinds[name], request, event.error, now):
+            self._state.kinds[name] = smaller
+            self._journal.note(f"Asking for less at a time for kind {name!r}. {event.error}")
+        else:
+            self._track(name, after_refusal(tracker, request, event.error, now), now)
 
     def _as_held(self, grant: events.JobGranted) -> tuple[Held, list[Node]]:
         number, request = grant.allocation, self._ledger.allocations[grant.allocation].request
-        nodes = [replace(n, capacity=usable(n.capacity), allocation=number) for n in grant.nodes]
+        nodes = [replace(n, capacity=capacity_of(n), allocation=number) for n in grant.nodes]
         names = tuple(node.name for node in nodes)
         return Held(number, request, grant.job_id, names, grant.walltime, grant.ends_at), nodes
 
@@ -142,7 +159,7 @@ class StateUpdater:
         state, pending = self._state, self._ledger.allocations[event.allocation]
         assert isinstance(pending, Pending)
         held, nodes = self._as_held(event)
-        self._ledger.add_held(held, nodes)
+        self._ledger.add_held(replace(held, since=now), nodes)
         self._journal.note(f"Job {held.job_id} holds {', '.join(held.nodes)}.")
         state.ready.pop(held.id, None)
         if pending.request is None:
@@ -151,12 +168,32 @@ class StateUpdater:
         for node in nodes:
             if held.id in state.early_agents:
                 self._ledger.note_agent(node.key, kind)
-            if not suits(kind, node.capacity, node.gpu_types):
-                fault = Fault(granted_too_little(kind, node), of_kind=True, retryable=False)
-                self.record_fault(kind.name, fault, node.name, now)
-            elif (known := state.kinds[kind.name].offer) and state.config.exclusive is not False:
-                expected = expectation(kind, node.capacity)
-                state.amend_kind(kind.name, offer=replace(known, expected=expected, guessed=False))
+            if found := state.measured.pop(node.key, None):
+                self._measured(found, now)
+            else:
+                self._review_capacity(node.key, now)
+
+    def _measured(self, found: events.NodeMeasured, now: float) -> None:
+        ledger, node = self._ledger, self._ledger.nodes[found.node]
+        capacity = measured_capacity(node, ledger.held(node.allocation).request, found)
+        if capacity != node.capacity and node.memory_known:
+            text = f"Slurm granted room for {node.capacity} on {node.name}, but its job can use"
+            self._journal.warn(f"{text} only {capacity}.", topic=("measured", capacity))
+        excess = ledger.resize(node.key, capacity)
+        ledger.move(excess, "stopping", now)
+        self._state.drained.update(excess)
+        self._review_capacity(node.key, now)
+
+    def _review_capacity(self, key: NodeKey, now: float) -> None:
+        node, request = self._ledger.nodes[key], self._ledger.held(key.allocation).request
+        if request is None or not node.memory_known:
+            return
+        kind = request.kind
+        if not suits(kind, node.capacity, node.gpu_types):
+            fault = Fault(granted_too_little(kind, node), of_kind=True, retryable=False)
+            self.record_fault(kind.name, fault, node.name, now)
+        elif known := self._state.kinds[kind.name].offer:
+            self._state.amend_kind(kind.name, offer=after_grant(known, request, node))
 
     def _job_ended(self, event: events.JobEnded, now: float) -> None:
         state, allocation = self._state, self._ledger.allocations[event.allocation]

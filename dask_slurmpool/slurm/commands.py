@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import SettingsError
@@ -14,6 +14,7 @@ from ..model.jobs import Grant, JobStatus, Progress, TimeLimits
 from ..model.kinds import Kind
 from ..model.ledger import Request
 from ..model.offers import NodeClass
+from ..model.sizes import Size
 from ..model.tunables import CLOSE_TIMEOUT
 from ..node.lease import NO_ROUTE, UNREACHED
 from ..planning.offers import for_kind
@@ -24,16 +25,18 @@ from ..shell.leases import Leases
 from ..tasks import in_thread
 from . import options, parsers
 from .client import SlurmClient
+from .options import MEMORY_OPTIONS, MemoryOption
 from .refusals import failed_submission
 from .salloc import Salloc, lease_step, most_sallocs
 from .site import NotSubmitted, Site, Unavailable, Unconfirmed, check_existing_job
+from .vacancies import from_scontrol
 
 
 class Way(NamedTuple):
     """One way to submit a job."""
 
     command: str
-    ask_memory: bool
+    memory_option: MemoryOption
 
 
 class CommandSite(Site):
@@ -50,8 +53,8 @@ class CommandSite(Site):
         batch_only = settings.slurm_cluster or not settings.on_this_host
         commands = ["sbatch"] if batch_only else ["salloc", "sbatch"]
         ways = [
-            Way(command, ask_memory)
-            for ask_memory in (True, False)
+            Way(command, memory_option)
+            for memory_option in MEMORY_OPTIONS
             for command in (commands if settings.submit == "auto" else [settings.submit])
         ]
         # The last to work is first.
@@ -85,18 +88,26 @@ class CommandSite(Site):
                 partitions = await self._slurm.ask("scontrol", "--oneliner", "show", "partition")
         return for_kind(kind, await asyncio.to_thread(list, parsers.sinfo(text, partitions)))
 
+    async def vacancies(self, kind: Kind, names: Collection[str]) -> Sequence[Size]:
+        text = await self._slurm.ask("scontrol", "--oneliner", "--details", "show", "node")
+        return await in_thread(from_scontrol, text, kind, names)
+
     async def submit(self, request: Request, lease: str) -> str:
         refusals: list[NotSubmitted] = []
         ways = self._ways[request.kind.partition]
         crowded = sum(salloc.running for salloc in self._sallocs.values()) >= most_sallocs()
         for way in sorted(ways, key=lambda way: crowded and way.command == "salloc"):
-            command, ask_memory = way
-            if refusals and not ask_memory and not options.objects_to_memory(refusals[-1]):
+            command, memory_option = way
+            if (
+                refusals
+                and memory_option != ways[0].memory_option
+                and not options.objects_to_memory(refusals[-1])
+            ):
                 continue
             try:
                 await self._start_watchdog()
                 submit = self._salloc if command == "salloc" else self._sbatch
-                job_id = await submit(request, lease, ask_memory)
+                job_id = await submit(request, lease, memory_option)
             except NotSubmitted as error:
                 refusals.append(error)
             except ShellError as error:
@@ -151,10 +162,12 @@ class CommandSite(Site):
         await self._slurm.ask("scancel", *job_ids)
 
     def script(self, request: Request, lease: str) -> str:
-        command, ask_memory = self._ways[request.kind.partition][0]
+        command, memory_option = self._ways[request.kind.partition][0]
         if command == "salloc":
-            return " \\\n    ".join(map(shlex.quote, self._salloc_argv(request, lease, ask_memory)))
-        sbatch = " \\\n    ".join(map(shlex.quote, self._sbatch_argv(request, ask_memory)))
+            return " \\\n    ".join(
+                map(shlex.quote, self._salloc_argv(request, lease, memory_option))
+            )
+        sbatch = " \\\n    ".join(map(shlex.quote, self._sbatch_argv(request, memory_option)))
         return f"{sbatch} <<'END_OF_JOB'\n{options.batch_script(lease)}END_OF_JOB"
 
     async def cancel_all(self, job_ids: Collection[str]) -> None:
@@ -190,22 +203,24 @@ class CommandSite(Site):
         await self._slurm.run(["bash", "-c", script])
         self._watched = self._submitted = True
 
-    def _options(self, request: Request, ask_memory: bool, **more: str | None) -> list[str]:
-        chosen = more | options.job_options(request, self._settings, ask_memory)
+    def _options(
+        self, request: Request, memory_option: MemoryOption, **more: str | None
+    ) -> list[str]:
+        chosen = more | options.job_options(request, self._settings, memory_option)
         return [word for option in chosen.items() for word in directives.spell(*option)]
 
-    def _salloc_argv(self, request: Request, lease: str, ask_memory: bool) -> list[str]:
+    def _salloc_argv(self, request: Request, lease: str, memory_option: MemoryOption) -> list[str]:
         step = lease_step(lease, request.nodes, self._settings)
-        return self._slurm.argv("salloc", *self._options(request, ask_memory), *step)
+        return self._slurm.argv("salloc", *self._options(request, memory_option), *step)
 
-    def _sbatch_argv(self, request: Request, ask_memory: bool) -> list[str]:
+    def _sbatch_argv(self, request: Request, memory_option: MemoryOption) -> list[str]:
         batch = options.batch_options(self._settings)
         return self._slurm.argv(
-            "sbatch", "--parsable", *self._options(request, ask_memory, **batch)
+            "sbatch", "--parsable", *self._options(request, memory_option, **batch)
         )
 
-    async def _salloc(self, request: Request, lease: str, ask_memory: bool) -> str:
-        process = await self._slurm.start(self._salloc_argv(request, lease, ask_memory))
+    async def _salloc(self, request: Request, lease: str, memory_option: MemoryOption) -> str:
+        process = await self._slurm.start(self._salloc_argv(request, lease, memory_option))
         self._sallocs = {job: one for job, one in self._sallocs.items() if not one.forgettable}
         self._submitting = {one for one in self._submitting if one.running}
         self._submitting.add(salloc := Salloc(process, self._on_change))  # where `close` finds it
@@ -214,8 +229,8 @@ class CommandSite(Site):
         self._sallocs[job_id] = salloc
         return job_id
 
-    async def _sbatch(self, request: Request, lease: str, ask_memory: bool) -> str:
-        argv = self._sbatch_argv(request, ask_memory)
+    async def _sbatch(self, request: Request, lease: str, memory_option: MemoryOption) -> str:
+        argv = self._sbatch_argv(request, memory_option)
         try:
             reply = await self._slurm.run(argv, options.batch_script(lease))
         except ShellError as error:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Literal
 
 from ClusterShell.NodeSet import NodeSet
 
@@ -11,34 +12,39 @@ from ..settings import directives
 from ..settings.cluster import Settings
 from .site import NotSubmitted
 
-_MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
+MemoryOption = Literal["mem", "mem-per-cpu"] | None
+# In the order to try them. Some sites refuse --mem, and some any word about memory.
+MEMORY_OPTIONS: list[MemoryOption] = ["mem", "mem-per-cpu", None]
 
 
-def job_options(request: Request, settings: Settings, ask_memory: bool) -> dict[str, str | None]:
+def job_options(
+    request: Request, settings: Settings, memory_option: MemoryOption = "mem"
+) -> dict[str, str | None]:
     """Ours, less those that the user skips, under the user's own."""
     kind, theirs = request.kind, dict(request.kind.source)
     ours: dict[str, str | None] = {"nodes": str(request.nodes)}
-    if settings.exclusive is not False:
-        # --exclusive brings every core and GPU, but only the memory that is asked for.
-        ours |= {"exclusive": None, "mem": "0"}
-        size = kind.size
-    else:
-        size = request.expected
-        ours["mem"] = f"{math.ceil((size.memory + OWN_MEMORY) / 2**20)}M"
-    tasks = theirs.get("ntasks-per-node") or theirs.get("ntasks") or "1"
-    if tasks.isdigit():  # Slurm will object to anything else
-        ours["cpus-per-task"] = str(math.ceil(size.cores / max(1, int(tasks))))
-    if not ask_memory or theirs.keys() & _MEMORY:
-        del ours["mem"]
+    # --exclusive brings every core and GPU, but only the memory that is asked for.
+    ours |= {"exclusive": None} if request.whole else {}
+    size = (kind.size if request.whole else request.expected).rounded_up()
+    ours |= _memory(request, memory_option) | {"cpus-per-task": str(size.cores)}
     if request.nodes > 1:
         ours["no-kill"] = None
     skip = settings.job_directives_skip
     options = {k: v for k, v in ours.items() if not directives.is_skipped(k, v, skip)} | theirs
     if size.gpus:
-        options["gres"] = _joined(gres(size.gpus, kind.gpu_type), theirs.get("gres"))
+        options["gres"] = _joined(gres(int(size.gpus), kind.gpu_type), theirs.get("gres"))
     if request.exclude:
         options["exclude"] = _joined(str(NodeSet.fromlist(request.exclude)), theirs.get("exclude"))
     return {"job-name": settings.pool_name} | options
+
+
+def _memory(request: Request, option: MemoryOption) -> dict[str, str | None]:
+    mebibytes = math.ceil((request.expected.memory + OWN_MEMORY) / 2**20)
+    if option is None or request.memory == "unscheduled":
+        return {}
+    if option == "mem":
+        return {"mem": "0" if request.whole and request.memory == "scheduled" else f"{mebibytes}M"}
+    return {} if request.whole else {option: f"{math.ceil(mebibytes / request.expected.cores)}M"}
 
 
 def gres(gpus: int, gpu_type: str | None) -> str:

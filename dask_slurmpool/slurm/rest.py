@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..planning.offers import for_kind
 from ..settings import rest_options, values
 from ..settings.cluster import Settings
 from . import options, rest_parsers
+from .options import MEMORY_OPTIONS, MemoryOption
 from .refusals import failed_submission
 from .rest_client import BadToken, Rejected, RestClient
 from .site import NotSubmitted, Site, Unavailable, Unconfirmed, check_existing_job
@@ -38,7 +40,10 @@ class RestSite(Site):
         self._client, self._settings = client, settings
         # For each submission that has had no answer, until when its job may yet appear.
         self._unanswered: dict[object, float] = {}
-        self._without_memory: set[Hashable] = set()  # partitions that refuse --mem
+        # For each partition. The last to work is first.
+        self._memory_options: defaultdict[Hashable, list[MemoryOption]] = defaultdict(
+            MEMORY_OPTIONS.copy
+        )
 
     async def open(self, on_change: Callable[[], None]) -> None:
         await self._client.open()
@@ -49,15 +54,17 @@ class RestSite(Site):
         return for_kind(kind, await asyncio.to_thread(rest_parsers.node_classes, partitions, nodes))
 
     async def submit(self, request: Request, lease: str) -> str:
-        ask_memory = request.kind.partition not in self._without_memory
-        try:
-            return await self._submit(request, lease, ask_memory)
-        except NotSubmitted as error:
-            perhaps_memory = options.objects_to_memory(error) or _NO_REASON in str(error)
-            if not (ask_memory and perhaps_memory):
-                raise
-        job_id = await self._submit(request, lease, ask_memory=False)
-        self._without_memory.add(request.kind.partition)
+        ways = self._memory_options[request.kind.partition]
+        for option in list(ways):
+            try:
+                job_id = await self._submit(request, lease, option)
+            except NotSubmitted as error:
+                perhaps_memory = options.objects_to_memory(error) or _NO_REASON in str(error)
+                if option == ways[-1] or not perhaps_memory:
+                    raise
+            else:
+                break
+        ways.sort(key=lambda other: other != option)
         return job_id
 
     async def query(self, job_ids: Collection[str]) -> Mapping[str, JobStatus]:
@@ -101,8 +108,8 @@ class RestSite(Site):
                     raise
 
     def script(self, request: Request, lease: str) -> str:
-        ask_memory = request.kind.partition not in self._without_memory
-        job = json.dumps(self._description(request, ask_memory), indent=4, ensure_ascii=False)
+        memory_option = self._memory_options[request.kind.partition][0]
+        job = json.dumps(self._description(request, memory_option), indent=4, ensure_ascii=False)
         lines = [f"POST {self._client.url('job/submit')}, with the job", *job.splitlines()]
         heading = "".join(f"# {line}\n" for line in [*lines, "and the script"])
         return heading + options.batch_script(lease)
@@ -118,10 +125,10 @@ class RestSite(Site):
     async def close(self) -> None:
         self._client.close()
 
-    async def _submit(self, request: Request, lease: str, ask_memory: bool) -> str:
+    async def _submit(self, request: Request, lease: str, memory_option: MemoryOption) -> str:
         body = {
             "script": options.batch_script(lease),
-            "job": self._description(request, ask_memory),
+            "job": self._description(request, memory_option),
         }
         # It stays if the call is cancelled or gets no answer.
         self._unanswered[key := object()] = time.monotonic() + 3 * COMMAND_TIMEOUT
@@ -138,12 +145,12 @@ class RestSite(Site):
         self._unanswered.pop(key, None)
         return job_id
 
-    def _description(self, request: Request, ask_memory: bool) -> dict[str, Any]:
+    def _description(self, request: Request, memory_option: MemoryOption) -> dict[str, Any]:
         version = self._client.version
         chosen = {
             "chdir": "/",
             **options.batch_options(self._settings),
-            **options.job_options(request, self._settings, ask_memory),
+            **options.job_options(request, self._settings, memory_option),
         }
         environment = {"PATH": _PATH} if version < rest_options.TYPED else [f"PATH={_PATH}"]
         return {**rest_options.job_fields(chosen, version), "environment": environment}

@@ -1,6 +1,6 @@
 """What the pool asks of a site, and what a site answers."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from ..errors import SettingsError
@@ -8,6 +8,7 @@ from ..model.jobs import Grant, JobStatus, Prognosis, Progress, TimeLimits
 from ..model.kinds import Kind
 from ..model.ledger import Request
 from ..model.offers import NodeClass
+from ..model.sizes import Size
 
 
 class Unavailable(Exception):
@@ -42,6 +43,10 @@ class Site(Protocol):
 
     async def survey(self, kind: Kind) -> tuple[NodeClass, ...]:
         """The nodes that the kind's jobs could get; none where the site does not tell."""
+
+    async def vacancies(self, kind: Kind, names: Collection[str]) -> Sequence[Size]:
+        """What is free of each of these nodes, where the site tells."""
+        return ()
 
     async def submit(self, request: Request, lease: str) -> str:
         """Queue a job that lives as long as the shell text `lease` runs, and return its id.

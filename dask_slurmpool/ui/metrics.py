@@ -70,7 +70,12 @@ class _Collector:
         for node in snapshot.nodes:
             booked, free = booked.plus(node.booked), free.plus(node.free)
         for name, used, left in zip(("cores", "memory_bytes", "gpus"), booked, free, strict=True):
-            yield gauge(name, "Capacity of the nodes", ["state"], {"booked": used, "free": left})
+            yield gauge(
+                name,
+                "Capacity of the nodes",
+                ["state"],
+                {"booked": float(used), "free": float(left)},
+            )
         yield CounterMetricFamily(stem + "node_seconds", "Node time used", snapshot.node_seconds)
         yield CounterMetricFamily(
             stem + "booked_node_seconds", "The booked part of it", snapshot.booked_node_seconds

@@ -11,7 +11,7 @@ from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 from dask.utils import format_bytes
 
 from ..model.ledger import Held, Node, Pending
-from ..model.sizes import Size, count
+from ..model.sizes import Size, count, digits
 from ..model.snapshot import Entry, KindStatus, Snapshot
 
 # With more nodes than this, those that are booked alike share a row.
@@ -122,8 +122,8 @@ def _in_use(status: KindStatus) -> bool:
 
 def _figures(snapshot: Snapshot) -> tuple[tuple[str, str], ...]:
     def figure(number: int, noun: str) -> tuple[str, str]:
-        digits, _, words = count(number, noun).partition(" ")
-        return digits, words
+        amount, _, words = count(number, noun).partition(" ")
+        return amount, words
 
     hours = snapshot.node_seconds / 3600
     share = snapshot.booked_node_seconds / snapshot.node_seconds if hours else 0
@@ -169,13 +169,13 @@ def _node_row(nodes: Sequence[Node], held: Sequence[Held], snapshot: Snapshot) -
     parts = sorted(counts, key=lambda part: (order[part[0]], not part[1]))
     sizes = [snapshot.kinds[part[0]].size.times(counts[part]) for part in parts]
     labels = (
-        f"{booked.cores:,} / {capacity.cores:,}",
+        f"{digits(booked.cores)} / {digits(capacity.cores)}",
         _bytes_of(booked.memory, capacity.memory),
-        f"{booked.gpus:,} / {capacity.gpus:,}",
+        f"{digits(booked.gpus)} / {digits(capacity.gpus)}",
     )
 
     def bar(which: int) -> Bar:
-        shares = (size[which] / capacity[which] for size in sizes)
+        shares = (float(size[which] / capacity[which]) for size in sizes)
         pairs = zip(parts, shares, strict=True)
         return Bar(labels[which], tuple(Segment(k, s, runs) for (k, runs), s in pairs if s))
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 from dataclasses import replace
+from fractions import Fraction
 
 import pytest
 from hypothesis import given
@@ -182,3 +183,43 @@ def test_a_successor_is_asked_for_before_draining_and_never_in_an_allocations_yo
     margins = Margins(longest_task=longest_task, queue_wait=queue_wait)
     assert 0.39 * walltime <= margins.renew_at(held) < margins.drain_at(held) < walltime
     assert walltime - margins.drain_at(held) >= min(longest_task, 0.49 * walltime)
+
+
+def node_with(capacity, gpu_types=()):
+    ledger = Ledger()
+    ledger.add_held(Held(1, None, "1", ("n",)), [Node("n", capacity, (), gpu_types, allocation=1)])
+    return ledger, next(iter(ledger.nodes))
+
+
+def test_workers_share_as_few_cores_and_gpus_as_their_fractions_need():
+    ledger, key = node_with(Size(6, 64, 2))
+    (kind,) = kinds_of(Size(Fraction(3, 2), 1, Fraction(1, 2)))
+    workers = ledger.book(key, kind, 4, 0)
+    assert [worker.cores for worker in workers] == [(0, 1), (1, 2), (3, 4), (4, 5)]
+    assert [worker.gpus for worker in workers] == [(0,), (0,), (1,), (1,)]
+    assert ledger.nodes[key].free == Size(0, 60, 0)
+
+
+@given(st.lists(st.tuples(st.fractions(Fraction(1, 4), 3, max_denominator=4), st.booleans())))
+def test_no_core_is_shared_out_beyond_the_whole_of_it(steps):
+    ledger, key = node_with(NODE)
+    for cores, free_one in steps:
+        (kind,) = kinds_of(Size(cores, 1))
+        if ledger.nodes[key].free.holds(kind.size):
+            (worker,) = ledger.book(key, kind, 1, 0)
+            assert sum(share for _, share in worker.core_shares) == cores
+        ledger.unbook(list(ledger.nodes[key].workers)[:free_one])
+        shares = [
+            one for worker in ledger.nodes[key].workers.values() for one in worker.core_shares
+        ]
+        assert all(sum(n for at, n in shares if at == core) <= 1 for core in range(16))
+
+
+def test_each_gpu_is_booked_with_its_type():
+    ledger, _ = node_with(Size(16, 64, 3), ("a100", "v100", "v100"))
+    kinds = [replace(kinds_of(Size(1, 1, 1))[0], name=n, gpu_type=n) for n in ("v100", "a100")]
+    wanted = [WorkerTargets.exactly(kind, 2) for kind in kinds]
+    for step in plan(ledger.holdings(), wanted, 0, margins=Margins()):
+        ledger.book(step.node, step.kind, step.number, 0)
+    booked = [(worker.kind, worker.gpus) for worker in ledger.holdings().workers]
+    assert booked == [("v100", (1,)), ("v100", (2,)), ("a100", (0,))]

@@ -39,11 +39,12 @@ class AnythingCanHappen(RuleBasedStateMachine):
         max_nodes=st.sampled_from([None, 4]),
         walltime=st.sampled_from([150, 10**6]),
         drain_takes=st.sampled_from([0, 3, 40]),
+        shared=st.booleans(),
         progress=st.sampled_from([None, "ready"]),
     )
-    def begin(self, max_nodes, walltime, drain_takes, progress):
+    def begin(self, max_nodes, walltime, drain_takes, shared, progress):
         self.sim = Simulation(
-            WITH_GPUS, 12, max_nodes=max_nodes, walltime=walltime, start_timeout=60
+            WITH_GPUS, 12, max_nodes=max_nodes, walltime=walltime, start_timeout=60, shared=shared
         )
         self.sim.work.drain_takes, self.sim.slurm.tells_progress = drain_takes, progress
         self.max_nodes, self.walltime = max_nodes, walltime
@@ -71,6 +72,17 @@ class AnythingCanHappen(RuleBasedStateMachine):
     def disturb_slurm(self, failing, hanging, closed):
         vars(self.sim.slurm).update(failing=failing, hanging=hanging, closed=closed)
         self.sim.do(self.sim.slurm.schedule)
+
+    @precondition(lambda self: self.sim.slurm.shared and not self.sim.slurm.jobs)
+    @rule(cores=st.sampled_from([7, 16]), seconds=st.sampled_from([5, 100]))
+    def let_others_fill_the_nodes(self, cores, seconds):
+        slurm = self.sim.slurm
+        if (
+            all(size.cores == 16 for size in slurm.free["main"].values())
+            and len(slurm.free["main"]) == 12
+        ):
+            slurm.occupy(cores)
+            self.sim.loop.call_later(seconds, slurm.occupy, -cores)
 
     @rule(refusing=partitions, words=words)
     def refuse_submissions(self, refusing, words):
@@ -105,16 +117,18 @@ class AnythingCanHappen(RuleBasedStateMachine):
         self.sim.do(self.sim.agents.kill, nodes[index % len(nodes)])
 
     @invariant()
-    def no_node_runs_more_than_it_has(self):
-        for node, workers in self.sim.agents.workers.items():
-            left = self.sim.slurm.sizes["gpu" if node.name.startswith("g") else "main"]
-            for kind in workers.values():
-                left = left.minus(kind.size)
-            assert min(left) >= 0
+    def no_job_runs_more_than_it_has(self):
+        agents = self.sim.agents
+        for node, workers in agents.workers.items():
+            if job := self.sim.slurm.jobs.get(agents.job_of.get(node)):
+                left = job.size
+                for kind in workers.values():
+                    left = left.minus(kind.size)
+                assert min(left) >= 0
 
     @invariant()
     def only_successors_exceed_max_nodes(self):
-        if self.max_nodes and self.walltime > 150:
+        if self.max_nodes and self.walltime > 150 and not self.sim.slurm.shared:
             assert len(self.sim.jobs.allocations()) <= self.max_nodes
 
     @invariant()
