@@ -21,9 +21,13 @@ BATCH_SCHED_DELAY = 3
 
 
 def pool(cores: int = 1, **settings: Any) -> Any:
-    """Default settings, and workers of this many cores with a GiB for each."""
+    """Default settings, and workers of this many cores with a GiB for each.
+
+    Like `best`, it is in the partition that gives whole nodes, unless `queue` is None.
+    """
     from dask_slurmpool import SlurmCluster
 
+    settings.setdefault("queue", "whole")
     if "kinds" not in settings:
         settings |= {"cores": cores, "processes": 1, "memory": f"{cores}GiB"}
     return SlurmCluster(**settings)

@@ -7,6 +7,7 @@ import contextlib
 import getpass
 import os
 import platform
+import random
 import re
 import threading
 import time
@@ -83,14 +84,16 @@ class Record(NamedTuple):
     """A job that started, by Slurm's accounts, which count whole seconds."""
 
     waited: int
-    node_seconds: int
+    seconds: int
+    nodes: int
+    cpus: int
 
 
 def records() -> list[Record]:
     """The jobs that were submitted from this working directory, once all have ended."""
     command = (
         f"SLURM_TIME_FORMAT=%s sacct --noheader --parsable2 --allocations --user={USER} "
-        "--starttime=now-1hours --format=WorkDir,Submit,Start,End,NNodes,NodeList"
+        "--starttime=now-1hours --format=WorkDir,Submit,Start,End,NNodes,AllocCPUS,NodeList"
     )
 
     def jobs() -> list[list[str]]:
@@ -103,14 +106,14 @@ def records() -> list[Record]:
     wait_for_empty_queue()
     wait_until(all_ended, 0.2, 30, "Slurm's accounts")
     return [
-        Record(int(start) - int(submit), (int(end) - int(start)) * int(nodes))
-        for submit, start, end, nodes, names in jobs()
+        Record(int(start) - int(submit), int(end) - int(start), int(nodes), int(cpus))
+        for submit, start, end, nodes, cpus, names in jobs()
         if names != "None assigned"
     ]
 
 
 def node_seconds() -> int:
-    return sum(record.node_seconds for record in records())
+    return sum(record.nodes * record.seconds for record in records())
 
 
 @contextlib.contextmanager
@@ -138,6 +141,50 @@ def queue_wait(seconds: int) -> Iterator[str]:
     finally:
         done.set()
         thread.join()
+
+
+def _as_other(options: str, seconds: int) -> str:
+    sbatch = f"sbatch --parsable --chdir=/ --output=/dev/null --time=10 {options}"
+    return _slurm(f"runuser -u other -- {sbatch} --wrap='sleep {seconds}'").strip()
+
+
+def _cpus_of_others(states: str) -> int:
+    return sum(map(int, _slurm(f"squeue --noheader --user=other -t {states} --format=%C").split()))
+
+
+@contextlib.contextmanager
+def others_hold(cpus: int) -> Iterator[None]:
+    """Another user's jobs hold this many CPUs of every node."""
+    jobs = [_as_other(f"--nodelist={node} --cpus-per-task={cpus}", 590) for node in NODES]
+    try:
+        wait_until(lambda: _cpus_of_others("R") == cpus * len(NODES), 0.2, 60, "the others' jobs")
+        yield
+    finally:
+        _slurm(f"scancel {' '.join(jobs)}")
+
+
+@contextlib.contextmanager
+def others_stream(share: float) -> Iterator[None]:
+    """Another user's seeded stream of jobs keeps this share of the CPUs running or queued."""
+    wanted = share * int(_slurm("sinfo --noheader --partition=shared --format=%C").split("/")[-1])
+    draw, done, jobs = random.Random(0), threading.Event(), []
+
+    def submit() -> None:
+        while not done.wait(0.5):
+            asked = _cpus_of_others("PD,R")
+            while asked < wanted:
+                asked += (cpus := draw.randint(1, 8))
+                jobs.append(_as_other(f"--cpus-per-task={cpus}", draw.randint(5, 20)))
+
+    thread = threading.Thread(target=submit, daemon=True)
+    thread.start()
+    try:
+        wait_until(lambda: _cpus_of_others("R") >= 0.9 * wanted, 0.2, 60, "the others' jobs")
+        yield
+    finally:
+        done.set()
+        thread.join()
+        _slurm(f"scancel {' '.join(jobs)}")
 
 
 def describe() -> dict[str, str]:

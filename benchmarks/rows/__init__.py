@@ -1,6 +1,6 @@
 """Every row, by the name that the command line takes."""
 
-from . import adapting, pipelines, running, starting, width
+from . import adapting, pipelines, running, sharing, starting, width
 
 ROWS = {
     "start": starting.START,
@@ -10,6 +10,9 @@ ROWS = {
     "pipeline": pipelines.PIPELINE,
     "stream": pipelines.STREAM,
     "bursts": adapting.BURSTS,
+    "billed": sharing.BILLED,
+    "half-held": sharing.HALF_HELD,
+    "busy": sharing.BUSY,
     "idle": running.IDLE,
     "throughput": running.THROUGHPUT,
     "width": width.WIDTH,

@@ -65,7 +65,7 @@ def one(make: Make) -> Values:
 START = Row(
     start.__doc__,
     {
-        POOL: Contender(partial(start, pool)),
+        POOL: Contender(partial(start, partial(pool, queue=None))),
         BEST: Contender(partial(start, best)),
         FORKSERVER: Contender(partial(start, partial(best, dashboards=True))),
         USUAL: Contender(partial(start, usual), slow=True),

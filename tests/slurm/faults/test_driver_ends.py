@@ -14,7 +14,7 @@ DRIVER = """
     import os, subprocess, sys, time
     from dask_slurmpool import SlurmCluster
 
-    cluster = SlurmCluster(cores=8, processes=1, memory="1GiB", {arguments})
+    cluster = SlurmCluster(cores=8, processes=1, memory="1GiB", exclusive=True, {arguments})
     cluster.scale({workers})
     client = cluster.get_client()
     client.submit(lambda: subprocess.Popen(["setsid", "-f", "sleep", "999"]).wait()).result()

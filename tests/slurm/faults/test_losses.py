@@ -30,7 +30,7 @@ def strict(make):
 
     def strict(**arguments):
         with dask.config.set({"distributed.scheduler.allowed-failures": 0}):
-            cluster, client = make(n_workers=4, **arguments)
+            cluster, client = make(n_workers=4, **{"exclusive": True, **arguments})
         cluster.wait_for_workers(4)
         return cluster, client
 
@@ -57,7 +57,11 @@ def replaced(cluster, before, seconds):
 @pytest.mark.parametrize("submit", ["salloc", "sbatch"])
 @pytest.mark.parametrize("node", ["node01", "node07"])
 def test_a_job_that_is_cancelled_from_outside_is_replaced(strict, node, submit):
-    cluster, client = strict(submit=submit, job_extra_directives=[f"--nodelist={node}"])
+    cluster, client = strict(
+        exclusive="auto" if submit == "sbatch" else True,
+        submit=submit,
+        job_extra_directives=[f"--nodelist={node}"],
+    )
     total, before = work(client), running(cluster)
     sh("scancel", live_jobs()[0].id)
     replaced(cluster, before, 20)

@@ -135,7 +135,7 @@ def test_a_renamed_job_keeps_its_workers_and_is_still_cancelled(make):
 
 def test_closing_while_munge_is_down_leaves_no_process_and_no_running_job(make, occupy):
     theirs = occupy("node02", "node03", "node07")
-    cluster, _ = make(cores=16, processes=1, n_workers=2)
+    cluster, _ = make(cores=16, processes=1, n_workers=2, exclusive=True)
     cluster.wait_for_workers(1)
     eventually(lambda: len(queue()) == 5)
 

@@ -37,13 +37,15 @@ def test_work_outlasts_several_walltimes_and_every_task_runs_once(make):
 def test_unused_pools_are_not_renewed_and_one_without_a_successor_says_what_was_lost(make, occupy):
     """Three pools at once, since each has a minute to wait."""
     (spare,) = occupy(NODES[3])
-    forgotten, forgotten_client = make(n_workers=8, walltime="1:00")
-    unrenewed, unrenewed_client = make(n_workers=1, walltime="1:00", renew=False)
+    forgotten, forgotten_client = make(n_workers=8, walltime="1:00", exclusive=True)
+    unrenewed, unrenewed_client = make(n_workers=1, walltime="1:00", renew=False, exclusive=True)
     forgotten.wait_for_workers(8)
     unrenewed.wait_for_workers(1)
     (free,) = set(NODES) - {job.nodes for job in queue()}
     # Its successor can have only the node that it holds itself.
-    stranded, client = make(n_workers=1, walltime="1:00", job_extra_directives=[f"-w {free}"])
+    stranded, client = make(
+        n_workers=1, walltime="1:00", exclusive=True, job_extra_directives=[f"-w {free}"]
+    )
     stranded.wait_for_workers(1)
     scattered, computed = client.scatter("gone"), client.submit(str.upper, "again")
     busy = client.map(lambda _: time.sleep(1), range(70))

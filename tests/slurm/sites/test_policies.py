@@ -50,25 +50,25 @@ def test_a_whole_node_comes_with_all_its_memory_not_the_small_default(make):
 
 def test_where_mem_is_refused_the_ledger_has_the_memory_that_can_be_used(make):
     with site_policy("no_mem"):
-        cluster, client = start(make, launcher="srun")
+        cluster, client = start(make, launcher="srun", exclusive=True)
     assert cluster.ledger.nodes[0].capacity.memory == 16 * 500 * MIB - OWN_MEMORY
     assert client.submit(cgroup_limit).result() == 16 * 500 * MIB
 
 
 def test_where_whole_nodes_are_refused_the_error_names_the_way_out_and_it_works(make):
     with site_policy("no_exclusive"):
-        cluster, _ = make()
+        cluster, _ = make(exclusive=True)
         cluster.scale(1)
-        with pytest.raises(JobRefusedError, match=r"(?s)Remove --exclusive.*exclusive=False"):
+        with pytest.raises(JobRefusedError, match=r"(?s)Remove --exclusive.*exclusive=True"):
             cluster.wait_for_workers(1, timeout=60)
         start(make, exclusive=False)
         assert sh("squeue", "--noheader", "--states=R", "--format=%C|%m") == "1|1280M"
 
 
 @pytest.mark.parametrize(("queue", "is_told"), [("shared", True), ("whole", False)])
-def test_exclusive_false_is_named_when_a_shareable_node_is_taken_nearly_empty(make, queue, is_told):
-    cluster, _ = start(make, queue=queue)
-    assert told(cluster, "exclusive=False") == is_told
+def test_exclusive_true_is_named_when_a_shareable_node_is_taken_nearly_empty(make, queue, is_told):
+    cluster, _ = start(make, queue=queue, exclusive=True)
+    assert told(cluster, "exclusive=True") == is_told
 
 
 def test_where_ssh_is_refused_srun_is_used_and_remembered(make):
@@ -218,7 +218,9 @@ def test_one_partitions_refusal_of_mem_changes_no_others_jobs(make, wrapper):
     picky = """case "$*" in *--mem=0*--partition=gpu*) echo 'Do not give --mem' >&2; exit 1; esac"""
     commands = {name: wrapper(name, f'{picky}\nexec {name} "$@"') for name in ("salloc", "sbatch")}
     kind = {"cores": 1, "memory": "1GiB"}
-    cluster, _ = make(kinds={"gpu": {**kind, "queue": "gpu"}, "cpu": kind}, commands=commands)
+    cluster, _ = make(
+        kinds={"gpu": {**kind, "queue": "gpu"}, "cpu": kind}, commands=commands, exclusive=True
+    )
     for name in cluster.ledger.kinds:
         cluster.scale(1, kind=name)
         cluster.wait_for_workers(1, timeout=60, kind=name)
