@@ -26,11 +26,16 @@ def job_options(
     # --exclusive brings every core and GPU, but only the memory that is asked for.
     ours |= {"exclusive": None} if request.whole else {}
     size = (kind.size if request.whole else request.expected).rounded_up()
-    ours |= _memory(request, memory_option) | {"cpus-per-task": str(size.cores)}
+    skip, stated = settings.job_directives_skip, kind.job.stated
+    if memory_option and "mem-per-cpu" in stated and directives.is_skipped("mem", "0", skip):
+        memory_option = "mem-per-cpu"
+    ours |= _memory(request, None if "mem" in theirs else memory_option) | {
+        "cpus-per-task": str(size.cores)
+    }
     if request.nodes > 1:
         ours["no-kill"] = None
-    skip = settings.job_directives_skip
-    options = {k: v for k, v in ours.items() if not directives.is_skipped(k, v, skip)} | theirs
+    kept = {k: v for k, v in ours.items() if k in stated or not directives.is_skipped(k, v, skip)}
+    options = kept | theirs
     if size.gpus:
         options["gres"] = _joined(gres(int(size.gpus), kind.gpu_type), theirs.get("gres"))
     if request.exclude:
@@ -44,6 +49,8 @@ def _memory(request: Request, option: MemoryOption) -> dict[str, str | None]:
         return {}
     if option == "mem":
         return {"mem": "0" if request.whole and request.memory == "scheduled" else f"{mebibytes}M"}
+    if request.whole and option in request.kind.job.stated:  # the user's figure, for every CPU
+        return {option: f"{math.ceil(request.kind.size.memory / request.kind.size.cores / 2**20)}M"}
     return {} if request.whole else {option: f"{math.ceil(mebibytes / request.expected.cores)}M"}
 
 
