@@ -98,7 +98,6 @@ def bookings(
                 variables={} if kind.software.start.variables else dict(kind.job.variables),
                 srun=None if settings.site == "local" else srun,
                 ntasks=kind.job.ntasks,
-                gpus_per_task=kind.job.gpus_per_task,
                 cores=cores,
                 gpus=gpus,
                 files=files(),

@@ -23,7 +23,6 @@ class GroupJob:
 
     name: str = "dask-worker"
     ntasks: int = 1  # the ranks that `srun` or `mpirun` starts
-    gpus_per_task: int = 0
     # The pool's own options that directives stand for, which `job_directives_skip` must not drop.
     stated: frozenset[str] = frozenset()
     variables: Variables = ()  # those that sbatch would set

@@ -51,7 +51,6 @@ class JobConfig(TypedDict):
     variables: dict[str, str]
     srun: list[str] | None  # options that place a step on this node; none without Slurm
     ntasks: int
-    gpus_per_task: int
     cores: list[int]  # the whole group's
     gpus: list[int]
     files: list[OutputFile]

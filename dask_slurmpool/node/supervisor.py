@@ -147,8 +147,8 @@ class WorkerSupervisor:
             self._cpus(self._booking["cores"]),
         )
         if group := self._booking.get("job"):
-            group_cpus = self._cpus(group["cores"])
-            variables |= job.variables(group, group_cpus, self._gpu_variables, context.scratch)
+            group_cpus, gpus = self._cpus(group["cores"]), self._gpu_variables(group["gpus"])
+            variables |= job.variables(group, group_cpus, gpus, context.scratch)
             if group["ntasks"] > 1:  # mpirun's ranks inherit the worker's CPUs
                 cpus = group_cpus
 

@@ -54,7 +54,6 @@ def describe(options: Directives, sized: Sized, name: str, log_directory: str | 
     return GroupJob(
         name=name,
         ntasks=sized.tasks,
-        gpus_per_task=sized.gpus_per_task,
         stated=group_size.stated(options),
         variables=_variables(options, sized, name),
         output=output,

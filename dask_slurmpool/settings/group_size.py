@@ -37,7 +37,6 @@ class Sized(NamedTuple):
     worker: Size
     tasks: int
     cpus_per_task: int
-    gpus_per_task: int
 
 
 class Gpus(NamedTuple):
@@ -132,14 +131,14 @@ def work_out(options: Directives, group: Group, tasks: int, worker_gpus: Amount)
         worker=Size(share(booked, group.workers), max(1, total // group.workers), worker_gpus),
         tasks=tasks,
         cpus_per_task=per_task,
-        gpus_per_task=int(job_gpus // tasks) if "gpus-per-task" in options else 0,
     )
 
 
 def stated(options: Directives) -> frozenset[str]:
     """The options with which the pool asks for what these directives ask for."""
     ours = {**dict.fromkeys(_CPUS, "cpus-per-task"), **dict.fromkeys(_MEMORY, "mem-per-cpu")}
-    return frozenset(name if name == "mem" else ours[name] for name in options.keys() & ours)
+    ours |= {"mem": "mem", "exclusive": "exclusive"}
+    return frozenset(ours[name] for name in options.keys() & ours)
 
 
 def memory(options: Directives, job_cpus: int, job_gpus: Amount) -> int | None:

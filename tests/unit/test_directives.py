@@ -14,8 +14,9 @@ def options(exclude=(), **arguments):
     settings = Settings.read(given)
     kind = settings.first_kinds()[0]
     size = kind.size.times(kind.group)
-    request = Request(kind, settings.nodes_per_allocation, size, frozenset(exclude))
-    chosen = job_options(request, settings, ask_memory=True)
+    whole = settings.exclusive is not False
+    request = Request(kind, settings.nodes_per_allocation, size, frozenset(exclude), whole)
+    chosen = job_options(request, settings)
     assert chosen.pop("job-name") == settings.pool_name
     return chosen
 
@@ -100,6 +101,22 @@ def test_the_users_options_win_over_ours():
     chosen = options(walltime="5", job_extra_directives=["-t 9", "-N2"])
     assert (chosen["time"], chosen["nodes"]) == ("9", "2")
     assert "no-kill" in chosen
+
+
+@pytest.mark.parametrize(
+    ("skip", "line", "exclusive", "asked"),
+    [
+        ("--mem", "--mem-per-cpu=1G", True, {"mem-per-cpu": "1024M", "mem": None}),
+        ("--mem", "--mem-per-cpu=1G", False, {"mem-per-cpu": "1088M", "mem": None}),
+        ("--mem", "--mem=1G", False, {"mem": "1280M"}),
+        ("--cpus-per-task", "-n 8", False, {"cpus-per-task": "8", "ntasks": None}),
+    ],
+)
+def test_a_directive_still_counts_when_the_line_that_it_replaces_is_skipped(
+    skip, line, exclusive, asked
+):
+    chosen = options(job_directives_skip=[skip], job_extra_directives=[line], exclusive=exclusive)
+    assert {name: chosen.get(name) for name in asked} == asked
 
 
 @pytest.mark.parametrize(("skip", "gone"), [("--mem", "mem"), ("-t ", "time"), ("-A", "account")])

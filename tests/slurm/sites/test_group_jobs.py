@@ -38,7 +38,7 @@ int main(int argc, char **argv) {
 JOB_VARIABLES = """
     NTASKS NPROCS TASKS_PER_NODE CPUS_PER_TASK CPUS_ON_NODE JOB_CPUS_PER_NODE MEM_PER_NODE
     MEM_PER_CPU JOB_NUM_NODES NNODES JOB_NODELIST NODELIST JOB_NAME JOB_PARTITION JOB_ACCOUNT
-    SUBMIT_DIR PROCID LOCALID NODEID GPUS_ON_NODE GPUS_PER_TASK HINT DISTRIBUTION STEP_ID
+    SUBMIT_DIR PROCID LOCALID NODEID GPUS_ON_NODE HINT DISTRIBUTION STEP_ID
     STEP_NUM_TASKS CPU_BIND MPI_TYPE EXPORT_ENV
 """
 
@@ -119,10 +119,10 @@ def test_tasks_and_the_prologue_see_the_variables_that_sbatch_sets(
     assert cluster.ledger.workers[0].size == (6, 1800 * 2**20, 2)
     ranks = "srun sh -c 'echo $SLURM_PROCID $SLURM_CPUS_PER_TASK $CUDA_VISIBLE_DEVICES'"
     assert client.submit(shell, ranks).result(60) == ["0 3 0", "1 3 1"]
-    assert (
-        client.submit(shell, "srun -n 3 -c 2 --mem-per-cpu=100 hostname").result(60)
-        == ["node03"] * 3
-    )
+    # A step's own sizes keep it on the group's devices, and the program's words stay as they are.
+    own = "srun --exclusive -n 3 -c 2 --gpus-per-task 2 --gres=gpu:1 --mem-per-cpu=100"
+    ranks = f"{own} sh -c 'echo $CUDA_VISIBLE_DEVICES \"$@\"' - --exclusive 'a  b'"
+    assert client.submit(shell, ranks).result(60) == ["0,1 --exclusive a  b"] * 3
 
 
 def test_part_of_a_group_starts_all_its_ranks(make):
@@ -135,6 +135,9 @@ def test_ranks_stay_on_their_workers_node_and_a_job_that_a_task_submits_is_left_
     _, client = started(
         make, "-n 2", workers=2, cores=8, processes=1, nodes_per_allocation=2, exclusive=True
     )
+    # Slurm may confine a step to its CPUs, so it must have all that could be the group's.
+    step = "srun -n 1 --exact sh -c 'scontrol show step $SLURM_JOB_ID.$SLURM_STEP_ID'"
+    assert "CPUs=16" in " ".join(client.submit(shell, step).result(60))
     hosts = client.run(shell, "hostname; srun hostname").values()
     assert [len(set(lines)) for lines in hosts] == [1, 1]
     assert len({lines[0] for lines in hosts}) == 2
@@ -223,5 +226,5 @@ def test_two_workers_of_half_a_gpu_share_a_device(make):
     cluster.wait_for_workers(4, timeout=60)
     assert sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["0", "0", "1", "1"]
     assert len(cluster.ledger.nodes) == 1
-    ranks = client.run(shell, "echo $CUDA_VISIBLE_DEVICES; srun printenv CUDA_VISIBLE_DEVICES")
+    ranks = client.run(shell, "echo $CUDA_VISIBLE_DEVICES; srun -G 1 printenv CUDA_VISIBLE_DEVICES")
     assert sorted(ranks.values()) == [["0", "0"]] * 2 + [["1", "1"]] * 2
