@@ -14,10 +14,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 from dask.utils import parse_bytes, parse_timedelta
 
 from ..errors import SettingsError, nearest
+from ..model import hostlists
 
 T = TypeVar("T")
 
@@ -143,8 +143,8 @@ def hosts(expression: str) -> frozenset[str]:
     if expression in ("", "(null)", "n/a"):
         return frozenset()
     try:
-        return frozenset(NodeSet(expression, resolver=RESOLVER_NOGROUP))
-    except NodeSetException:
+        return frozenset(hostlists.expand(expression))
+    except ValueError:
         raise ValueError("give a list of hosts such as 'node[01-03,07]'.") from None
 
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 from dask.utils import format_bytes
 
+from ..model import hostlists
 from ..model.ledger import Held, Node, Pending
 from ..model.sizes import Size, count
 from ..model.snapshot import Entry, KindStatus, Snapshot
@@ -198,12 +198,7 @@ def _bytes_of(part: int, whole: int) -> str:
 
 
 def _fold(names: Sequence[str]) -> str:
-    try:
-        return _shorten(
-            str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP)) if names[1:] else names[0]
-        )
-    except NodeSetException:
-        return _shorten(",".join(names))
+    return _shorten(hostlists.fold(names))
 
 
 def _jobs(ids: Sequence[str | None]) -> str:
