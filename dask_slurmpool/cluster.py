@@ -1,11 +1,12 @@
 """`SlurmCluster`: the interface over the server's API, and our overrides of Dask's cluster."""
 
+import abc
 import asyncio
 import contextlib
 import math
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
@@ -22,13 +23,13 @@ from .client.environment import capture
 from .client.waiting import Wait
 from .dask_internals import departures
 from .errors import SettingsError, SlurmPoolError, nearest
-from .jobqueue import JobQueueCluster
+from .jobqueue import JobQueueBase
 from .model.driver import Driver
 from .model.kinds import Kind
 from .model.targets import Adapt, Budget
 from .model.tunables import MOST_WORKERS
 from .server.server import PoolServer
-from .settings import values
+from .settings import job_class, values
 from .settings.cluster import Settings
 from .settings.kinds import WorkerKind
 from .tasks import Tasks
@@ -39,7 +40,7 @@ from .ui.progress import progress
 _open_clusters: "weakref.WeakSet[SlurmCluster]" = weakref.WeakSet()
 
 
-class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
+class SlurmCluster(JobQueueBase):
     """A Dask cluster on a pool of Slurm nodes, which it takes whole and gives back when empty.
 
     It takes the arguments of `dask_jobqueue.SLURMCluster`, the fields of `WorkerKind` as defaults
@@ -77,14 +78,42 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
     def __init__(
         self,
         n_workers: int | None = None,
-        *,
+        job_cls: type | None = None,
+        loop: Any = None,
+        security: Any = None,
+        shared_temp_directory: Any = None,
+        silence_logs: int | str | None = None,
         name: str | None = None,
         asynchronous: bool = False,
-        loop: Any = None,
+        dashboard_address: None = None,
+        host: None = None,
+        scheduler_options: Mapping[str, Any] | None = None,
+        scheduler_cls: Any = None,
+        interface: str | None = None,
+        protocol: str | None = None,
         config_name: str | None = None,
         **settings: Any,
     ) -> None:
-        self._settings = checked = Settings.read({**settings, "n_workers": n_workers}, config_name)
+        # The order above is dask-jobqueue's.
+        self._refuse_overrides()
+        self.job_cls: Any = type(self).job_cls if job_cls is None else job_cls
+        if config_name is None:
+            config_name = job_class.read(self.job_cls).config_name or self.config_name
+        settings |= {
+            "n_workers": n_workers,
+            "job_cls": self.job_cls,
+            "security": security,
+            "shared_temp_directory": shared_temp_directory,
+            "silence_logs": silence_logs,
+            "dashboard_address": dashboard_address,
+            "host": host,
+            "scheduler_options": scheduler_options,
+            "scheduler_cls": scheduler_cls,
+            "interface": interface,
+            "protocol": protocol,
+        }
+        self._settings = checked = Settings.read(settings, config_name)
+        self.shared_temp_directory = checked.shared_temp_directory
         kinds = checked.first_kinds()
         self._driver = capture(Driver())
         self._server = PoolServer(checked, self._driver)
@@ -148,11 +177,6 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         return NoOpAwaitable() if self.asynchronous else None
 
     scale_up = scale
-
-    def scale_down(self, workers: Any) -> None:
-        raise SettingsError(
-            "scale_down cannot apply: the pool chooses which workers go. Use scale."
-        )
 
     def adapt(
         self,
@@ -342,4 +366,10 @@ class SlurmCluster(JobQueueCluster):  # type: ignore[misc]
         return logs
 
 
-SLURMCluster = SlurmCluster
+class SLURMCluster(SlurmCluster, abc.ABC):
+    """`SlurmCluster` under dask-jobqueue's name, for code that looks at the name of the class."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        # To `isinstance`, the two names are one class.
+        return True if cls is SLURMCluster and issubclass(other, SlurmCluster) else NotImplemented

@@ -18,7 +18,7 @@ import dask.config
 from .. import jobqueue  # noqa: F401  It registers the defaults under jobqueue.slurm.
 from ..errors import SettingsError, nearest
 from ..model.tunables import MOST_NODES, MOST_WORKERS
-from . import directives, scheduler, values, worker_args
+from . import directives, job_class, scheduler, values, worker_args
 
 COMMANDS = ("salloc", "sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo", "apptainer")
 DASK_WORKER = "distributed.cli.dask_worker"
@@ -34,7 +34,6 @@ _RENAMED = {
 _UNSUPPORTED = {
     "dashboard_address": "pass it as scheduler_options={'dashboard_address': ...}",
     "host": "pass it as scheduler_options={'host': ...}",
-    "job_cls": "the pool makes its own jobs. To wrap Slurm's commands, use `commands`",
 }
 
 
@@ -168,7 +167,8 @@ def collect_arguments(given: Mapping[str, Any], config_name: str | None = None) 
     for name in given.keys() & _UNSUPPORTED:
         if given[name] is not None:
             raise SettingsError(f"{name} cannot apply: {_UNSUPPORTED[name]}.")
-    _refuse_unknown(given.keys() - _UNSUPPORTED, "argument")
+    _refuse_unknown(given.keys() - _UNSUPPORTED - {"job_cls"}, "argument")
+    job = job_class.read(given.get("job_cls"))
     _refuse_misplaced(config_name)
     sections = (
         ["slurm", _OWN_SECTION]
@@ -188,7 +188,7 @@ def collect_arguments(given: Mapping[str, Any], config_name: str | None = None) 
         if label.endswith(".walltime"):
             reader = partial(values.walltime, ambiguous_from=60)
         checked[name] = values.read(label, value, reader)
-    return Arguments(**checked)
+    return Arguments(**job.apply(checked))
 
 
 _GROUP = ("cores", "memory", "processes", "job_cpu", "job_mem")
@@ -260,6 +260,6 @@ def _is_empty(value: Any) -> bool:
 
 def _refuse_unknown(names: set[str], what: str) -> None:
     for name in sorted(names - _READERS.keys() - _RENAMED.keys()):
-        known = [*_READERS, "name", "asynchronous", "config_name"]
+        known = [*_READERS, "name", "asynchronous", "config_name", "job_cls"]
         suggestion = nearest({"partition": "queue", "time": "walltime"}.get(name, name), known)
         raise SettingsError(f"Unknown {what}: {name!r}.{suggestion}")
