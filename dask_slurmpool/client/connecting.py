@@ -1,5 +1,7 @@
 """TLS keys made for one cluster, and how the same user's other processes find them."""
 
+import asyncio
+import contextlib
 import json
 import logging
 import os
@@ -15,11 +17,16 @@ from distributed.utils import import_term
 
 import dask_slurmpool_hook as hook
 
+from ..dask_internals import clients
 from ..errors import SlurmPoolError
 from ..node.keys import unpack
+from ..node.network import interfaces
 from ..server.keys import pack
 
 logger = logging.getLogger(__name__)
+
+# A scheduler writes its file a moment before the keys are saved.
+_KEYS_DELAY = 3
 
 
 class _KeyFiles:
@@ -64,8 +71,8 @@ published = _KeyFiles()
 
 def load(info: dict[str, str]) -> Security | None:
     """Dask's `security-loader`: the keys for a scheduler's address, if it is a pool's."""
-    if info["address"].startswith("tls://") and (file := _key_file(info["address"])).exists():
-        return unpack(json.loads(file.read_text()))
+    if info["address"].startswith("tls://") and (keys := _saved_keys(info["address"])):
+        return keys
     if hook.fallback:
         return import_term(hook.fallback)(info)  # type: ignore[no-any-return]
     return None
@@ -88,6 +95,61 @@ def connect(address_or_scheduler_file: str | os.PathLike[str], **client_argument
     return Client(address, security=security, **client_arguments)
 
 
+async def _find_pool(target: clients.Target) -> tuple[str, Security] | None:
+    """The TLS address and the keys, if a client with no `security` is bound for a pool."""
+    scheme, _, place = target.address.rpartition("://")
+    if scheme not in ("", "tcp", "tls"):
+        return None
+    address, needs_keys = f"tls://{place}", scheme == "tls" and not target.has_keys
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + (_KEYS_DELAY if needs_keys and target.from_file else 0)
+    while not (keys := await _look_up(address)):
+        if loop.time() >= deadline:
+            return None
+        await asyncio.sleep(0.05)
+    # A killed driver leaves its file behind, and another scheduler may have the port by now.
+    if needs_keys or await _has_these_keys(address, keys, target.timeout):
+        return address, keys
+    return None
+
+
+async def _look_up(address: str) -> Security | None:
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # Dask reports a bad address
+        _, port = get_address_host_port(address)
+        if any(_key_folder().glob(f"*-{port}.json")):  # other clients wait for no name server
+            return await asyncio.to_thread(_saved_keys, address)
+    return None
+
+
+async def _has_these_keys(address: str, keys: Security, timeout: float) -> bool:
+    context = keys.get_connection_args("client")["ssl_context"]
+    try:
+        async with asyncio.timeout(timeout):
+            _, writer = await asyncio.open_connection(*get_address_host_port(address), ssl=context)
+    except OSError:
+        return False
+    writer.transport.abort()
+    return True
+
+
+def _saved_keys(address: str) -> Security | None:
+    host, port = get_address_host_port(resolve_address(address))
+    own = [one for addresses in interfaces().values() for one in addresses]
+    # A scheduler on this host may be called by any of its addresses, such as localhost.
+    is_local = host in own or host.startswith("127.") or host == "0.0.0.0"
+    for candidate in [host, *own] if is_local else [host]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return unpack(json.loads((_key_folder() / f"{candidate}-{port}.json").read_text()))
+    return None
+
+
 def _key_file(address: str) -> Path:
     host, port = get_address_host_port(resolve_address(address))
-    return Path.home() / ".cache" / "dask-slurmpool" / "keys" / f"{host}-{port}.json"
+    return _key_folder() / f"{host}-{port}.json"
+
+
+def _key_folder() -> Path:
+    return Path.home() / ".cache" / "dask-slurmpool" / "keys"
+
+
+clients.find_keys_with(_find_pool)

@@ -36,6 +36,8 @@ PARTS = {
     ),
     "distributed.shuffle._core:SchedulerShuffleState": "participating_workers",
     "distributed.shuffle._core": "barrier_key",
+    "distributed.client:Client": "_start _start_arg _timeout connection_args rpc scheduler_file",
+    "distributed.core:ConnectionPool": "connection_args",
     "distributed.comm:Comm": "_instances",
     "distributed.deploy.spec:SpecCluster": (
         "_close _get_logs _start _update_worker_status _wait_for_workers"

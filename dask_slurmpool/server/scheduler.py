@@ -4,6 +4,7 @@ import logging
 import warnings
 from typing import Any, NamedTuple
 
+import dask.config
 from distributed import Scheduler
 from distributed.comm import get_address_host_port, parse_address
 from distributed.security import Security
@@ -42,10 +43,29 @@ def scheduler_arguments(settings: Settings) -> tuple[dict[str, Any], Security]:
     ):
         raise SettingsError(f"protocol={protocol!r} contradicts `security`. Leave one of them out.")
     options |= {"protocol": protocol or ("tls" if has_keys else "tcp"), "security": security}
+    configured = dask.config.get("distributed.scheduler.contact-address", None)
+    if contact := options.get("contact_address") or configured:
+        options["contact_address"] = _contact_address(str(contact), options["protocol"])
     options.setdefault("dashboard_address", "127.0.0.1:8787")
     if options["dashboard_address"] is None:  # Dask would serve its other routes to every host
         options |= {"dashboard_address": "127.0.0.1:0", "dashboard": False}
     return _place(options, settings), security
+
+
+def _contact_address(given: str, protocol: str) -> str:
+    """An address that was written for plain TCP, with the protocol that the scheduler speaks."""
+    scheme, _, place = given.strip().rpartition("://")
+    if (scheme, protocol) not in (("tcp", "tls"), ("ws", "wss")) and scheme not in ("", protocol):
+        raise SettingsError(
+            f"contact_address={given!r}: the scheduler's protocol is {protocol!r}. "
+            f"Leave out '{scheme}://'."
+        )
+    host, _, port = place.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) <= 65535):
+        raise SettingsError(
+            f"contact_address={given!r}: give a host and a port, such as 'login:8786'."
+        )
+    return f"{protocol}://{place}"
 
 
 def _place(options: dict[str, Any], settings: Settings) -> dict[str, Any]:
