@@ -129,28 +129,33 @@ class SshShell:
     async def _connect(self) -> asyncssh.SSHClientConnection:
         for name in self._names:
             try:
-                login = await asyncio.to_thread(ssh_config.read, name, **self._options)
-                via = self._via or self._through(login.jumps)
-                return await asyncssh.connect(
-                    name,
-                    connect_timeout=SSH_CONNECT_TIMEOUT,
-                    keepalive_interval=SSH_CONNECT_TIMEOUT,
-                    tunnel=(await via._open())[0] if via else None,
-                    **login.options,
-                )
-            except asyncssh.HostKeyNotVerifiable:
-                raise LoginRefused(f"ssh to {name} was refused: {login.policy.problem}.") from None
-            except asyncssh.PermissionDenied as error:
-                raise LoginRefused(
-                    f"ssh to {name} failed: {error}. It needs a key or an agent that works "
-                    "without a prompt."
-                ) from None
+                return await self._log_in(name)
             except (socket.gaierror, asyncssh.ChannelOpenError) as error:  # here, or in a tunnel
                 failure: Exception = error
             except (OSError, ValueError, asyncssh.Error) as error:
                 failure = error
                 break
         raise ShellError(f"ssh to {name} failed: {str(failure) or 'no answer'}.")
+
+    async def _log_in(
+        self, name: str, host_key: asyncssh.SSHKey | None = None
+    ) -> asyncssh.SSHClientConnection:
+        login = await asyncio.to_thread(ssh_config.read, name, host_key, **self._options)
+        via = self._via or self._through(login.jumps)
+        try:
+            return await asyncssh.connect(
+                name,
+                connect_timeout=SSH_CONNECT_TIMEOUT,
+                keepalive_interval=SSH_CONNECT_TIMEOUT,
+                tunnel=(await via._open())[0] if via else None,
+                **login.options,
+            )
+        except asyncssh.HostKeyNotVerifiable:
+            if key := login.policy.key_to_look_up:  # no command may run in the event loop
+                return await self._log_in(name, key)
+            raise LoginRefused(f"ssh to {name} was refused: {login.policy.problem}.") from None
+        except asyncssh.PermissionDenied as error:
+            raise LoginRefused(f"ssh to {name} failed: {error}. {login.advice}") from None
 
     def _through(self, jumps: Sequence[str]) -> "SshShell | None":
         """The last of ProxyJump's hosts. asyncssh would make the hops with its own defaults."""

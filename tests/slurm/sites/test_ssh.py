@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -78,6 +79,104 @@ async def test_keys_that_are_missing_or_locked_are_passed_over(home):
     names = "missing", "locked", "id_ed25519"
     (home / "config").write_text("".join(f"IdentityFile ~/.ssh/{name}\n" for name in names))
     assert await hostname("hub") == "hub"
+
+
+@pytest.fixture
+def agent(home, tmp_path, monkeypatch):
+    """Moves the user's key into an agent, and leaves its public half as `mine.pub`."""
+    (key := home / "id_ed25519").chmod(0o600)
+    (home / "mine.pub").write_text(sh("ssh-keygen", "-y", "-f", key))
+    path = tmp_path / "agent"
+    with subprocess.Popen(["ssh-agent", "-D", "-a", path], stdout=subprocess.DEVNULL) as process:
+        try:
+            eventually(path.exists)
+            monkeypatch.setenv("SSH_AUTH_SOCK", os.fspath(path))
+            monkeypatch.setenv("MY_AGENT", os.fspath(path))
+            sh("ssh-add", key)
+            key.unlink()
+            yield
+        finally:
+            process.terminate()
+
+
+async def works_as_ssh_does(home, settings, host="hub"):
+    (file := home / "config").write_text(settings.replace("~/.ssh", os.fspath(home)) + "\n")
+    reply = subprocess.run(
+        ["ssh", "-F", file, "-o", "BatchMode=yes", host, "hostname"], capture_output=True, text=True
+    )
+    if "Unsupported Match attribute" in reply.stderr:
+        pytest.skip("This OpenSSH is too old for these settings.")
+    assert (reply.stdout.strip(), await hostname(host)) == ("hub", "hub")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "IdentityFile ~/.ssh/mine.pub",
+        "IdentityFile ~/.ssh/mine.pub\nIdentitiesOnly yes\nIdentityAgent $MY_AGENT",
+        "IdentityFile ~/.ssh/gone\nIdentityFile ~/.ssh/mine\nIdentitiesOnly yes",
+        "PKCS11Provider /usr/lib/no-such-pkcs11.so",
+    ],
+)
+async def test_the_agents_key_is_used(home, agent, settings):
+    (home / "id_rsa").write_text("damaged")
+    await works_as_ssh_does(home, settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "CertificateFile ~/.ssh/gone-cert.pub\nCertificateFile ~/.ssh/config",
+        "IdentityFile ~/.ssh/config\nIdentityFile ~/.ssh/id_ed25519",
+        "Match version OpenSSH_*\n  HostKeyAlias hub",
+        "Match sessiontype exec\n  Compression yes",
+        "Match !localnetwork 192.0.2.0/24\n  IdentityFile ~/.ssh/id_ed25519",
+    ],
+)
+async def test_settings_that_ssh_takes_do_not_stop_the_login(home, settings):
+    (home / "id_ed25519").chmod(0o600)
+    await works_as_ssh_does(home, settings)
+
+
+@pytest.mark.parametrize("condition", ["version OpenSSH_*", "final"])
+async def test_settings_under_a_condition_that_needs_ssh_itself_apply(home, condition):
+    (home / "id_ed25519").rename(key := home / "a key")
+    key.chmod(0o600)
+    block = "  HostName hub\n  ProxyJump login\n"
+    keys = f'Match {condition}\n  IdentityFile "~/.ssh/a key"\n'
+    await works_as_ssh_does(home, f"Match originalhost far\n{block}{keys}", "far")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        '/bin/grep "^%H " /etc/ssh/ssh_known_hosts',
+        """/bin/sh -c 'grep -F "$0 $1 $2" /etc/ssh/ssh_known_hosts || true' %H %t %K""",
+    ],
+)
+async def test_a_known_hosts_command_is_trusted_and_a_changed_key_is_not(home, command):
+    await works_as_ssh_does(home, f"{NO_KNOWN_HOSTS}KnownHostsCommand {command}")
+    with host_key_changed("hub"), pytest.raises(ShellError, match="was refused: its host key"):
+        await hostname("hub")
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("KnownHostsCommand /bin/false", "KnownHostsCommand failed"),
+        ("Match nonsense x", "Unsupported Match attribute nonsense"),
+    ],
+)
+async def test_settings_that_stop_ssh_too_are_named(home, settings, words):
+    (home / "config").write_text(settings + "\n")
+    with pytest.raises(ShellError, match=words):
+        await hostname("hub")
+
+
+async def test_a_refused_login_names_the_extra_for_kerberos_and_the_way_to_use_a_token(home):
+    (home / "config").write_text("IdentityFile none\nPKCS11Provider /lib/token.so\n")
+    with pytest.raises(ShellError, match=r"ssh-add -s /lib/token.so.*dask-slurmpool\[kerberos\]"):
+        await hostname("hub")
 
 
 async def test_an_unknown_key_is_refused_since_ssh_would_ask(home):
