@@ -102,9 +102,9 @@ def read(host: str, host_key: asyncssh.SSHKey | None = None, **given: Any) -> Lo
 def _settings(host: str, files: list[str], given: dict[str, Any]) -> tuple[Any, IO[str] | None]:
     """asyncssh reads the files where it can, which saves a process for each node."""
 
-    def parse(files: list[str]) -> Any:
+    def parse(files: list[str], **more: Any) -> Any:
         return asyncssh.SSHClientConnectionOptions(
-            config=files, host=host, known_hosts=None, client_keys=None, **given
+            config=files, host=host, known_hosts=None, client_keys=None, **given, **more
         )
 
     try:
@@ -115,12 +115,22 @@ def _settings(host: str, files: list[str], given: dict[str, Any]) -> tuple[Any, 
         except OSError:
             raise error from None
         return parse([file.name]), file
-    # These need a second pass, which asyncssh makes only after we have chosen keys and jumps.
-    if parsed.config.has_match_final() or parsed.config.get("CanonicalizeHostname"):
+    # asyncssh makes its second pass only after we have chosen keys and jumps. Red Hat's own
+    # `Match final` changes none of those.
+    if parsed.config.get("CanonicalizeHostname") or (
+        parsed.config.has_match_final()
+        and (parsed.host != host or _our_part(parse(files, final=True)) != _our_part(parsed))
+    ):
         with contextlib.suppress(ValueError, OSError):
             file = openssh.settings_file(host, files, given)
             return parse([file.name]), file
     return parsed, None
+
+
+def _our_part(parsed: Any) -> list[object]:
+    """The settings that are read here, and not by `asyncssh.connect`."""
+    names = (*_KNOWN_HOSTS, *ssh_keys.SETTINGS, _STRICT, _COMMAND, "ProxyJump")
+    return [parsed.config.get(name) for name in names]
 
 
 def _advice(config: SSHConfig) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import asyncssh
 from asyncssh.config import SSHConfig
 
+SETTINGS = ("IdentityFile", "CertificateFile", "IdentitiesOnly", "IdentityAgent")
 _DEFAULT_KEYS = tuple(
     f"~/.ssh/id_{name}" for name in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk", "dsa")
 )
