@@ -43,7 +43,8 @@ def find_keys_with(find: Callable[[Target], Awaitable[tuple[str, Security] | Non
 
     @functools.wraps(start)
     async def start_with_keys(client: Any, *args: Any, **kwargs: Any) -> Any:
-        target = await _target(client) if getattr(client, _MAY_FIND_KEYS, False) else None
+        # It is unset if this client's own call to the security loader imported the package.
+        target = await _target(client) if getattr(client, _MAY_FIND_KEYS, True) else None
         if target and (found := await find(target)):
             client._start_arg, client.security = found
             client.connection_args = client.security.get_connection_args("client")

@@ -1,4 +1,7 @@
-"""Addresses that were written for plain TCP, and clients that are given no keys."""
+"""Addresses that were written for plain TCP, and clients that are given no keys.
+
+These are also the contract tests of `dask_internals/clients.py`.
+"""
 
 import os
 import subprocess
@@ -77,6 +80,13 @@ def test_another_process_needs_only_the_import_even_if_it_starts_first(make, tmp
             assert other.communicate(timeout=60)[0] == "9\n" * 3
         finally:
             other.kill()
+
+
+def test_a_child_process_needs_no_import_for_a_plain_address(make):
+    cluster, _ = make(site="local")
+    program = "import sys, distributed; print(distributed.Client(sys.argv[1]).scheduler.address)"
+    argv = [sys.executable, "-c", program, cluster.scheduler_address.replace("tls:", "tcp:")]
+    assert subprocess.check_output(argv, text=True).strip() == cluster.scheduler_address
 
 
 async def test_keys_that_a_killed_driver_left_do_not_keep_a_client_from_another_scheduler(tmp_path):

@@ -1,6 +1,7 @@
 import socket
 
 import pytest
+from distributed import Client
 from docker_slurm import COMPUTE_ONLY_INTERFACE, NO_ADDRESS_INTERFACE
 from support import told
 
@@ -27,6 +28,14 @@ def test_an_interface_that_every_host_has_is_used_without_a_word(make):
     [(address, host)] = client.run(socket.gethostname).items()
     assert f"//{socket.gethostbyname(host)}:" in address
     assert not told(cluster, "interface")
+
+
+def test_addresses_that_were_written_for_plain_tcp_work_over_tls(make):
+    options = {"port": 19001, "contact_address": "login:19001", "dashboard_address": None}
+    make(scheduler_options=options, n_workers=1)
+    with Client("login:19001") as client:
+        assert client.submit(sum, [1, 2]).result(60) == 3
+        assert all(address.startswith("tls://") for address in client.nthreads())
 
 
 def test_the_schedulers_own_interface_must_have_an_address(make):
