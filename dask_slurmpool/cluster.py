@@ -96,7 +96,8 @@ class SlurmCluster(JobQueueBase):
     ) -> None:
         # The order above is dask-jobqueue's.
         self._refuse_overrides()
-        self.job_cls: Any = type(self).job_cls if job_cls is None else job_cls
+        if job_cls is not None:
+            self.job_cls = job_cls
         if config_name is None:
             config_name = job_class.read(self.job_cls).config_name or self.config_name
         settings |= {

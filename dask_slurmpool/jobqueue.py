@@ -14,12 +14,11 @@ from .errors import SettingsError
 _set_handler = signal.signal
 signal.signal = lambda number, handler: None  # type: ignore[assignment]
 try:
-    from dask_jobqueue.core import Job
     from dask_jobqueue.slurm import SLURMCluster, SLURMJob
 finally:
     signal.signal = _set_handler
 
-__all__ = ["Job", "JobQueueBase", "SLURMJob"]
+__all__ = ["JobQueueBase", "SLURMJob"]
 
 _NO_SPECS = (
     "cannot apply: the pool makes its own jobs. For workers of another size use add_kind; "
@@ -44,6 +43,7 @@ class JobQueueBase(SLURMCluster):  # type: ignore[misc]
 
     # For a subclass: the section of `jobqueue` to read, unless its `job_cls` names one.
     config_name: str | None = None
+    job_cls: Any = SLURMJob
 
     new_spec = _refused("new_spec")
     _dummy_job = _refused("_dummy_job")

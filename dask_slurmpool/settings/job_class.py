@@ -1,10 +1,11 @@
 """Read dask-jobqueue's `job_cls`. The pool makes its own jobs, so only its settings can apply."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 from ..errors import SettingsError
-from ..jobqueue import Job, SLURMJob
+from ..jobqueue import SLURMJob
 from . import values
 
 _COMMANDS = {"submit_command": "sbatch", "cancel_command": "scancel"}
@@ -13,7 +14,9 @@ _HONOURED = {"config_name", *_COMMANDS}
 _AUTOMATIC = {
     *("_abc_impl", "__doc__", "__module__", "__dict__", "__weakref__", "__slots__"),
     *("__abstractmethods__", "__annotations__", "__firstlineno__", "__static_attributes__"),
+    *("__annotate_func__", "__annotations_cache__"),
 }
+_SHIPPED = {name: inspect.getattr_static(SLURMJob, name) for name in dir(SLURMJob)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,12 +72,5 @@ def read(cls: Any) -> JobClass:
 
 def _overridden(cls: type) -> list[str]:
     """In a subclass, or by assignment to `SLURMJob` itself. A new name has nothing to call it."""
-    names = {
-        name
-        for base in cls.__mro__[: cls.__mro__.index(Job)]
-        for name, value in vars(base).items()
-        if hasattr(Job, name)
-        and not str(getattr(value, "__module__", "")).startswith("dask_jobqueue.")
-        and value != getattr(Job, name)
-    }
-    return sorted(names - _HONOURED - _AUTOMATIC)
+    names = _SHIPPED.keys() - _HONOURED - _AUTOMATIC
+    return sorted(name for name in names if inspect.getattr_static(cls, name) != _SHIPPED[name])
