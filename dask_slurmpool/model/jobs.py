@@ -43,8 +43,8 @@ def phase_of(state: str) -> Phase:
 # process that was to start its lease has exited.
 Progress = Literal["unknown", "granted", "ready", "abandoned"]
 # What a failed submission means: it is known to pass; a site's filter says to try again; nobody
-# knows; it is known not to pass.
-Prognosis = Literal["transient", "try again", "unknown", "terminal"]
+# knows; Slurm says what is known not to pass; the pool can see for itself that it will not.
+Prognosis = Literal["transient", "try again", "unknown", "terminal", "certain"]
 
 
 @dataclass(frozen=True)

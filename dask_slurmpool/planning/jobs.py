@@ -105,7 +105,7 @@ def after_failed_submission(
     else:
         tries = {"terminal": 1, "unknown": tunables.UNKNOWN_TRIES}
         give_up = failures >= tries.get(prognosis, tunables.TRY_AGAIN_TRIES)
-    if give_up:
+    if give_up or prognosis == "certain":
         return Step(None, [JobRefused(job.allocation, refusal(words))])
     if prognosis == "unknown" and not granted_before:
         return Step(Unsent(failures))  # it works or raises in a moment

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
-from ..model.jobs import Grant, JobStatus, TimeLimits
+from ..model.jobs import Grant, JobStatus, Prognosis, TimeLimits
 from ..model.kinds import Kind
 from ..model.ledger import Request
 from ..model.offers import NodeClass
@@ -17,7 +17,7 @@ from ..settings import rest_options, values
 from ..settings.cluster import Settings
 from . import options, rest_parsers
 from .refusals import failed_submission
-from .rest_client import BadToken, Rejected, RestClient
+from .rest_client import BadToken, ExpiredToken, Rejected, RestClient
 from .site import NotSubmitted, Site, Unavailable, Unconfirmed, check_existing_job
 
 # The API lists everybody's jobs or nodes, or one. Up to this many are asked for one by one.
@@ -129,7 +129,8 @@ class RestSite(Site):
             job_id = str((await self._client.call("POST", "job/submit", body))["job_id"])
         except BadToken as error:
             self._unanswered.pop(key, None)
-            raise NotSubmitted(str(error), "unknown") from None
+            prognosis: Prognosis = "certain" if isinstance(error, ExpiredToken) else "unknown"
+            raise NotSubmitted(str(error), prognosis) from None
         except Rejected as error:
             failure = failed_submission(f"{error}\n{_FILTERED * (_NO_REASON in str(error))}")
             if not isinstance(failure, Unconfirmed):

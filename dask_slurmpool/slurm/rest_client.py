@@ -40,6 +40,10 @@ class BadToken(Unavailable):
     """There is no token that the server accepts, until the user does something."""
 
 
+class ExpiredToken(BadToken):
+    """The newest token to be had says itself that it has expired."""
+
+
 class Rejected(Unavailable):
     """slurmrestd answered, with an error."""
 
@@ -171,7 +175,7 @@ class RestClient:
                 raise BadToken(f"The `token` function raised {type(error).__name__}.") from None
             self._token = read_token(given)
         if self._token.expiry < time.time():
-            raise BadToken(f"The token expired on {time.ctime(self._token.expiry)}. {_ADVICE}")
+            raise ExpiredToken(f"The token expired on {time.ctime(self._token.expiry)}. {_ADVICE}")
         return self._token
 
     async def _fetch(self, method: str, path: str, body: Any, token: Token) -> tuple[int, bytes]:
