@@ -4,8 +4,7 @@ import math
 import re
 from typing import Literal
 
-from ClusterShell.NodeSet import NodeSet
-
+from ..model import hostlists
 from ..model.ledger import Request
 from ..model.tunables import OWN_MEMORY
 from ..settings import directives
@@ -34,7 +33,7 @@ def job_options(
     if size.gpus:
         options["gres"] = _joined(gres(int(size.gpus), kind.gpu_type), theirs.get("gres"))
     if request.exclude:
-        options["exclude"] = _joined(str(NodeSet.fromlist(request.exclude)), theirs.get("exclude"))
+        options["exclude"] = _joined(hostlists.fold(request.exclude), theirs.get("exclude"))
     return {"job-name": settings.pool_name} | options
 
 
