@@ -266,14 +266,10 @@ def after_failed_start(
     job: Job, failure: FailedStart, output: str, in_a_row: int, advice: str, now: float
 ) -> Step:
     """`in_a_row` counts the partition's jobs that have failed so, this one included."""
-    assert job.request
     fault = None
     no_lease = NO_ROUTE in output or NO_PYTHON in output
     if failure.certain or no_lease or in_a_row >= tunables.LAUNCH_TRIES:
         message = f"Job {job.id} never reached the driver, and {failure.why}. {advice}"
-        for option, file in job.request.kind.source:
-            if option in ("output", "error"):
-                message += f" It also fails if the node cannot write --{option}={file}."
         fault = Fault(LaunchError(f"{message}\n{output}".strip()), retryable=False)
     return released(job, now, JobEnded(job.allocation, failure.why, fault, failure.nodes))
 

@@ -240,7 +240,9 @@ def _count_agents(node):
 
 def test_an_agent_without_workers_gives_its_memory_to_others(make):
     heavy = WorkerKind(cores=1, memory="1GiB", imports=["json"])
-    cluster, _ = make(kinds={"a": SMALL, "b": heavy}, job_extra_directives=["--mem=2600M"])
+    job = sh("sbatch", "--parsable", "-c4", "--mem=2600M", "-o/dev/null", "--wrap=sleep 300")
+    eventually(lambda: live_jobs()[0].state == "RUNNING")
+    cluster, _ = make(kinds={"a": SMALL, "b": heavy}, job_id=job, max_nodes=1)
     cluster.scale(1, kind="a")
     cluster.scale(1, kind="b")
     cluster.wait_for_workers(2)
@@ -252,6 +254,8 @@ def test_an_agent_without_workers_gives_its_memory_to_others(make):
     cluster.wait_for_workers(2)
     eventually(lambda: _count_agents(node) == 1)
     assert nodes(cluster) == [node]
+    cluster.close()
+    sh("scancel", job)
 
 
 def test_a_result_is_handed_to_a_kind_that_needs_the_whole_maximum(make):

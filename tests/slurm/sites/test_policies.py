@@ -38,9 +38,9 @@ def test_a_site_without_interactive_jobs_gets_batch_jobs(make):
             insistent.wait_for_workers(1, timeout=60)
 
 
-def test_an_option_of_sbatch_alone_gets_a_batch_job(make, folder):
-    start(make, job_extra_directives=[f"-o {folder}/%j.out"])
-    assert (folder / f"{live_jobs()[0].id}.out").exists()
+def test_an_option_of_sbatch_alone_gets_a_batch_job(make):
+    start(make, job_extra_directives=["--kill-on-invalid-dep=yes"])
+    assert "BatchFlag=1" in sh("scontrol", "show", "job", live_jobs()[0].id)
 
 
 def test_a_whole_node_comes_with_all_its_memory_not_the_small_default(make):

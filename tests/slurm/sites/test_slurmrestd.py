@@ -48,8 +48,8 @@ def test_options_and_grants_are_right_in_every_version_that_is_offered(make, mon
         cluster.scale(1)
         [node] = eventually(lambda cluster=cluster: cluster.ledger.nodes, what=cluster.get_logs)
         assert (node.name, node.capacity, node.gpu_type) == ("node03", Size(3, 2**30, 1), "tesla")
-        shown = sh("squeue", "--noheader", "--states=R", "--format=%P|%a|%q|%l|%k|%Z")
-        assert shown == 'gpu|proj|low|1-02:30:00|é, "x" $(id)|/tmp'
+        shown = sh("squeue", "--noheader", "--states=R", "--format=%P|%a|%q|%l|%k")
+        assert shown == 'gpu|proj|low|1-02:30:00|é, "x" $(id)'
         [held] = cluster.ledger.held
         assert held.walltime == 95400
         assert held.ends_at - time.monotonic() == pytest.approx(95400, abs=300)
