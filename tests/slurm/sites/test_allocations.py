@@ -75,7 +75,8 @@ def test_a_driver_in_a_one_cpu_job_gets_a_full_allocation_of_its_own(folder, lau
     conf.write_text(Path("/etc/slurm/slurm.conf").read_text())
     source = f"""
         os.environ["SLURM_CONF"] = {str(conf)!r}
-        with SlurmCluster(cores=4, processes=2, memory="4GiB", launcher={launcher!r}, **quiet) as c:
+        own = {{"launcher": {launcher!r}, "exclusive": True, **quiet}}
+        with SlurmCluster(cores=4, processes=2, memory="4GiB", **own) as c:
             c.scale(2)
             c.wait_for_workers(2, timeout=90)
             with c.get_client() as client:

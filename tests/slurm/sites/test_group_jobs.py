@@ -131,6 +131,7 @@ def test_part_of_a_group_starts_all_its_ranks(make):
     assert client.submit(shell, "srun sh -c 'echo $SLURM_PROCID'").result(60) == ["0", "1", "2"]
 
 
+@pytest.mark.long
 def test_ranks_stay_on_their_workers_node_and_a_job_that_a_task_submits_is_left_alone(make, folder):
     _, client = started(
         make, "-n 2", workers=2, cores=8, processes=1, nodes_per_allocation=2, exclusive=True
