@@ -19,7 +19,8 @@ optional=$(apt-cache search --names-only '^(slurmrestd|slurm-wlm-(jwt|mysql)-plu
 apt-get install -qq --no-install-recommends \
     slurmctld slurmd slurmdbd slurm-client libpam-slurm-adopt munge $optional \
     mariadb-server openssh-server openssh-client environment-modules \
-    fuse3 fuse2fs iproute2 procps socat curl tzdata netbase >/dev/null
+    fuse3 fuse2fs iproute2 procps socat curl tzdata netbase tcsh \
+    openmpi-bin libopenmpi-dev gcc libc6-dev >/dev/null
 
 apt-get clean
 # Keys are made for each cluster, and the database when the controller starts.
