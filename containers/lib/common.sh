@@ -1,6 +1,7 @@
 # Settings and small helpers for the other files here.
 
 suite=${SLURM_SUITE:-trixie}
+site=${SLURM_SITE:-plain}
 rig=${SLURM_RIG:-slurmpool}
 checkout=$(dirname "$here")
 software_volume=slurmpool-software

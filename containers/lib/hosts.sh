@@ -1,10 +1,11 @@
 # The containers of one cluster, with their networks and volumes.
 
-hosts=(controller login node01 node02 node03 node07 annex01 hub)
+hosts=(controller login node01 node02 node03 node07)
+if [ "$site" = plain ]; then hosts+=(annex01 hub); fi
 rig_label=slurmpool.rig=$rig
 
 # Changes whenever running containers no longer match this checkout.
-hosts_version() { echo "$(host_image) $(hash_of host lib/hosts.sh) $checkout" | sha256sum | cut -c1-12; }
+hosts_version() { echo "$(host_image) $(hash_of host lib/hosts.sh) $checkout $site" | sha256sum | cut -c1-12; }
 
 ensure_hosts() {
     local version running
@@ -47,7 +48,7 @@ start_host() {
         --security-opt systempaths=unconfined \
         -v "$checkout:/src:ro" -v "$checkout/build/out:/out" -v "$software_volume:/opt/sw:ro" \
         -v "$rig-home:/home" -v "$rig-shared:/var/lib/rig" -v /tmp -v /var/log -v /var/spool \
-        --env "RIG_HOSTS=${hosts[*]}" \
+        --env "RIG_HOSTS=${hosts[*]}" --env "RIG_SITE=$site" \
         "$(host_image)" /src/containers/host/boot >/dev/null
     case $host in node* | annex*) docker network connect "$rig-fabric" "$rig-$host" ;; esac
 }

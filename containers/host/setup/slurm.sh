@@ -7,7 +7,11 @@ setup_slurm() {
     install -d -o slurm -g slurm /var/log/slurm /var/spool/slurmctld /run/slurm
     install -m 644 etc/{gres,cgroup}.conf etc/job_submit.lua /etc/slurm/
     install -m 600 -o slurm -g slurm etc/slurmdbd.conf /etc/slurm/
-    cat etc/slurm.conf "etc/$1.conf" >/etc/slurm/slurm.conf
+    if [ "$RIG_SITE" = awkward ]; then
+        configure_awkward_slurm
+    else
+        cat etc/slurm.conf "etc/$1.conf" >/etc/slurm/slurm.conf
+    fi
     mkdir -p /etc/slurm/policies
     if [ "$1" = main ] && has_rest; then setup_rest; fi
     rig-start munged
@@ -23,13 +27,13 @@ wait_for_accounts() { until [ -e "$shared/accounts-complete" ]; do sleep 0.1; do
 wait_for_controller() { until (: </dev/tcp/controller/6817) 2>/dev/null; do sleep 0.2; done; }
 
 setup_compute_node() {
+    local minor
     name_fabric_interface
     setup_apptainer
     mkdir -p /var/spool/slurmd
     # Slurm grants and numbers GPUs without ever opening them.
     case $HOSTNAME in node02 | node03)
-        mknod -m 666 /dev/gpu0 c 195 0
-        mknod -m 666 /dev/gpu1 c 195 1
+        for minor in 0 1 2; do mknod -m 666 /dev/gpu$minor c 195 $minor; done
         ;;
     esac
     if [ -e /sys/fs/cgroup/cgroup.controllers ]; then setup_cgroup_v2; else setup_cgroup_v1; fi
