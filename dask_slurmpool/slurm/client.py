@@ -1,5 +1,6 @@
 """Run Slurm's commands, wherever they are, whatever the caller's own job and defaults are."""
 
+import asyncio
 import itertools
 
 from ..debug import command_line, debug
@@ -28,6 +29,7 @@ class SlurmClient:
     def __init__(self, shell: Shell, settings: Settings) -> None:
         self.shell, self._settings = shell, settings
         self._numbers = itertools.count(1)
+        self._config, self._reading_config = "", asyncio.Lock()
         # Over ssh, only a login shell is sure to have Slurm on its PATH.
         self._wrapper = ["bash", "-c" if settings.on_this_host else "-lc", _CLEAN, "bash"]
 
@@ -54,12 +56,18 @@ class SlurmClient:
         debug("Call %d exited with %d:\n%s%s", number, *reply)
         return reply
 
-    async def ask(self, command: str, *arguments: str) -> str:
-        """The command's output, or `Unavailable`."""
+    async def config(self) -> str:
+        """`scontrol show config`, which is asked for only once."""
+        async with self._reading_config:
+            self._config = self._config or await self.ask("scontrol", "show", "config")
+        return self._config
+
+    async def ask(self, command: str, *arguments: str, enough: str | None = None) -> str:
+        """The command's output, or `Unavailable`. One that has printed `enough` has not failed."""
         try:
             reply = await self.run(self.argv(command, *arguments))
         except ShellError as error:
             raise Unavailable(f"{command}: {error}") from error
-        if reply.status:
+        if reply.status and not (enough and enough in reply.stdout):
             raise Unavailable((reply.stderr or reply.stdout).strip() or f"{command} failed")
         return reply.stdout

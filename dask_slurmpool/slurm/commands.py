@@ -1,7 +1,6 @@
 """A site reached through Slurm's commands, on this host or over ssh."""
 
 import asyncio
-import contextlib
 import os
 import re
 import shlex
@@ -16,13 +15,12 @@ from ..model.ledger import Request
 from ..model.offers import NodeClass
 from ..model.tunables import CLOSE_TIMEOUT
 from ..node.lease import NO_ROUTE, UNREACHED
-from ..planning.offers import for_kind
 from ..settings import directives
 from ..settings.cluster import Settings
 from ..shell.base import ShellError
 from ..shell.leases import Leases
 from ..tasks import in_thread
-from . import options, parsers
+from . import inventory, options, parsers
 from .client import SlurmClient
 from .refusals import failed_submission
 from .salloc import Salloc, lease_step, most_sallocs
@@ -74,16 +72,7 @@ class CommandSite(Site):
         self._user = reply.stdout.split()[-1]
 
     async def survey(self, kind: Kind) -> tuple[NodeClass, ...]:
-        text = await self._slurm.ask(
-            "sinfo", "--noheader", "--all", "--exact", f"--format={parsers.SINFO_FORMAT}"
-        )
-        partitions = ""
-        if (
-            self._settings.exclusive is not False
-        ):  # only then does it matter which of them share nodes
-            with contextlib.suppress(Unavailable):
-                partitions = await self._slurm.ask("scontrol", "--oneliner", "show", "partition")
-        return for_kind(kind, await asyncio.to_thread(list, parsers.sinfo(text, partitions)))
+        return await inventory.survey(self._slurm, kind)
 
     async def submit(self, request: Request, lease: str) -> str:
         refusals: list[NotSubmitted] = []
@@ -130,13 +119,7 @@ class CommandSite(Site):
             await asyncio.to_thread(salloc.shield_lease)
 
     async def describe(self, job_id: str) -> Grant:
-        shown = await self._slurm.ask("scontrol", "--details", "show", "job", job_id)
-        job = parsers.record(shown, job_id)
-        nodes = ""
-        if names := parsers.granted_nodes(job):
-            with contextlib.suppress(Unavailable):  # some sites keep nodes' details private
-                nodes = await self._slurm.ask("scontrol", "--oneliner", "show", "node", names)
-        return parsers.grant(job, nodes)
+        return await inventory.describe(self._slurm, job_id)
 
     def failed_before_start(self, job_id: str) -> str:
         if (salloc := self._sallocs.get(job_id)) is None:

@@ -2,34 +2,27 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 from ClusterShell.RangeSet import RangeSet
 
 from ..model.jobs import Grant, JobStatus, TimeLimits
-from ..model.ledger import Node
 from ..model.offers import NodeClass
-from ..model.sizes import Size
 from ..settings.values import hosts
+from . import capacity
+from .capacity import Asked, Caps, NodeFacts, Share
 from .site import Unavailable
 
 # Unsized, so that nothing is cut short. The last field of each may hold anything.
 SQUEUE_FORMAT = "%A|%T|%L|%N|%S|%r|%j"
-SINFO_FORMAT = "%P|%c|%m|%G|%N"
-MIB = 2**20
+SINFO_FORMAT = "%P|%c|%m|%G|%N|%z"
 
-_GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:(,]+))??(?::(\d+))?(?:\(([^)]*)\))?(?=,|$)")
-
-
-class NodeFacts(NamedTuple):
-    """A whole node, less what the system keeps. Zero is unknown."""
-
-    cpus: int = 0
-    memory: int = 0  # MiB
-    addresses: tuple[str, ...] = ()
-    gres: str = ""
+_SINFO_ROW = re.compile(
+    r"^([^|\n]+)\|(\d+)\|(\d+)\|(.*?)\|([^|\s]+)(?:\|(\d+):(\d+):(\d+))?$", re.M
+)
+_MIB_IN = {"M": 1, "G": 2**10, "T": 2**20}
 
 
 def ordered_hosts(expression: str) -> list[str]:
@@ -47,18 +40,6 @@ def duration(text: str) -> float | None:
     return sum(int(n or 0) * s for n, s in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
-def gpus(gres: str) -> tuple[int, str | None, tuple[int, ...]]:
-    """Their number, their type if they have one only, and their indices where given."""
-    number, types, indices = 0, set(), []
-    for gpu_type, count, detail in _GPUS.findall(gres):
-        listed = re.fullmatch(r"IDX:([\d,-]+)", detail)
-        here = list(RangeSet(listed[1]).intiter()) if listed else []
-        number += int(count) if count else len(here) or 1
-        indices += here
-        types.add(gpu_type or None)
-    return number, types.pop() if len(types) == 1 else None, tuple(sorted(indices))
-
-
 def squeue(
     text: str, wanted: Callable[[str, str], bool] = lambda job_id, name: True
 ) -> Iterator[tuple[str, str, JobStatus]]:
@@ -70,26 +51,27 @@ def squeue(
             yield job_id, name, JobStatus(state, duration(left), hosts(nodes), reason, start)
 
 
-def sinfo(text: str, partitions: str) -> Iterator[tuple[str, bool, NodeClass]]:
+def sinfo(
+    text: str, partitions: str, config: str = "", threads: int = 0
+) -> Iterator[tuple[str, bool, NodeClass]]:
     """Each partition's name, whether it is the default, and one class of its nodes.
 
     `partitions` is `scontrol -o show partition`: in 26.05, sinfo does not say which are exclusive.
+    `config` is `scontrol show config`. The classes are for jobs that use so many `threads` a core.
     """
-    shareable = {
-        _field(line, "PartitionName")
-        for line in partitions.splitlines()
-        if not re.search(r" (OverSubscribe=EXCLUSIVE|Exclusive=(NODE|TOPO))\b", line)
-    }
-    for partition, cpus, memory, gres, nodes in _rows(text, SINFO_FORMAT):
-        if cpus.isdigit() and memory.isdigit() and (names := hosts(nodes)):
-            number, gpu_type, _ = gpus(gres)
-            capacity = Size(int(cpus), int(memory) * MIB, number)
-            name = partition.removesuffix("*")
-            yield (
-                name,
-                name != partition,
-                NodeClass(names, capacity, (gpu_type,) * number, name in shareable),
-            )
+    records = {_field(line, "PartitionName"): line for line in partitions.splitlines()}
+    cluster = _caps(re.sub(r" += ", "=", config))
+    found: defaultdict[str, dict[NodeFacts, frozenset[str]]] = defaultdict(dict)
+    for partition, cpus, memory, gres, nodes, *layout in _SINFO_ROW.findall(text):
+        sockets, cores, per_core = (int(number or 0) for number in layout)
+        counted = capacity.cpus_per_core(int(cpus), sockets * cores)
+        facts = NodeFacts(int(cpus), int(memory), gres, sockets, per_core, counted)
+        found[partition][facts] = found[partition].get(facts, frozenset()) | hosts(nodes)
+    for partition, alike in found.items():
+        line = records.get(name := partition.removesuffix("*"), "")
+        whole = not line or re.search(r" (OverSubscribe=EXCLUSIVE|Exclusive=(NODE|TOPO))\b", line)
+        for one in capacity.node_classes(alike, _caps(line).under(cluster), not whole, threads):
+            yield name, name != partition, one
 
 
 def record(text: str, job_id: str) -> str:
@@ -116,10 +98,14 @@ def granted_nodes(job: str) -> str:
 def grant(job: str, nodes: str) -> Grant:
     """From `scontrol -d show job`, and `scontrol -o show node` for the job's nodes."""
     facts = {_field(line, "NodeName"): _facts(line) for line in nodes.splitlines()}
+    asked = Asked(
+        _number(_field(job, "ReqB:S:C:T").rpartition(":")[2]),
+        _mebibytes(_field(job, "MinMemoryNode")),
+        _field(job, "TresPerNode"),
+    )
     granted = [
-        granted_node(name, len(RangeSet(cpu_ids)), int(memory), gres, facts.get(name, NodeFacts()))
-        for names, cpu_ids, memory, gres in _grants(job)
-        for name in sorted(hosts(names))
+        capacity.granted_node(name, share, asked, facts.get(name, NodeFacts()))
+        for name, share in _shares(job, facts)
     ]
     if _field(job, "JobState") != "RUNNING" or not granted:
         raise Unavailable(f"the job is {_field(job, 'JobState') or 'unknown'}, with no nodes")
@@ -127,24 +113,44 @@ def grant(job: str, nodes: str) -> Grant:
     return Grant(tuple(granted), walltime, walltime - (duration(_field(job, "RunTime")) or 0))
 
 
-def granted_node(name: str, cpus: int, memory: int, gres: str, facts: NodeFacts) -> Node:
-    """A job's share of a node. `memory` is in MiB, and zero where Slurm does not hand it out."""
-    number, gpu_type, indices = gpus(gres)
-    if number and not gpu_type:  # Slurm 20.11 names a type only if the job did
-        gpu_type = gpus(facts.gres)[1]
-    total = facts.cpus or cpus
-    size = Size(cpus, (memory or facts.memory * min(cpus, total) // total) * MIB, number)
-    ids = indices or tuple(range(number))
-    return Node(name, size, facts.addresses, (gpu_type,) * number, ids, min(1, cpus / total))
+def _shares(job: str, facts: dict[str, NodeFacts]) -> Iterator[tuple[str, Share]]:
+    """CPU_IDs lists every thread of each core, whether or not the site counts threads as CPUs.
+
+    Where nodes are private it lists cores. NumCPUs is what Slurm counts, but only as a total.
+    """
+    shares = {}
+    for names, cpu_ids, memory, gres in _grants(job):
+        for name in sorted(hosts(names)):
+            node = facts.get(name, NodeFacts())
+            cores = max(1, len(RangeSet(cpu_ids)) // (node.threads or 1))
+            shares[name] = Share(cores * (node.cpus_per_core or 1), int(memory), gres, cores)
+    listed = sum(share.cpus for share in shares.values())
+    total = _number(_field(job, "NumCPUs")) or listed
+    if shares.keys() <= facts.keys():
+        total = min(total, listed)
+    for name, share in shares.items():
+        yield name, share._replace(cpus=max(1, share.cpus * total // listed))
 
 
 def _facts(line: str) -> NodeFacts:
+    def number(name: str) -> int:
+        return _number(_field(line, name))
+
+    counted = capacity.cpus_per_core(number("CPUTot"), number("Sockets") * number("CoresPerSocket"))
     return NodeFacts(
-        _number(line, "CPUEfctv") or _number(line, "CPUTot"),
-        _number(line, "RealMemory") - _number(line, "MemSpecLimit"),
-        tuple(filter(None, (_field(line, "NodeHostName"), _field(line, "NodeAddr")))),
+        number("CPUEfctv") or number("CPUTot") - number("CoreSpecCount") * counted,
+        number("RealMemory") - number("MemSpecLimit"),
         _field(line, "Gres"),
+        number("Sockets"),
+        number("ThreadsPerCore"),
+        counted,
+        tuple(filter(None, (_field(line, "NodeHostName"), _field(line, "NodeAddr")))),
     )
+
+
+def _caps(text: str) -> Caps:
+    names = "MaxMemPerCPU", "MaxMemPerNode", "MaxCPUsPerNode", "MaxCPUsPerSocket"
+    return Caps(*(_number(_field(text, name)) for name in names))
 
 
 def _grants(job: str) -> list[tuple[str, str, str, str]]:
@@ -156,8 +162,13 @@ def _field(text: str, name: str) -> str:
     return match[1] if match else ""
 
 
-def _number(text: str, name: str) -> int:
-    return int(value) if (value := _field(text, name)).isdigit() else 0
+def _number(text: str) -> int:
+    return int(text) if text.isdigit() else 0
+
+
+def _mebibytes(text: str) -> int:
+    match = re.fullmatch(r"([\d.]+)([MGT])", text)
+    return int(float(match[1]) * _MIB_IN[match[2]]) if match else 0
 
 
 def _rows(text: str, format_: str) -> Iterator[list[str]]:

@@ -15,7 +15,7 @@ from ..model.tunables import COMMAND_TIMEOUT
 from ..planning.offers import for_kind
 from ..settings import rest_options, values
 from ..settings.cluster import Settings
-from . import options, rest_parsers
+from . import capacity, options, rest_parsers
 from .refusals import failed_submission
 from .rest_client import BadToken, Rejected, RestClient
 from .site import NotSubmitted, Site, Unavailable, Unconfirmed, check_existing_job
@@ -46,7 +46,9 @@ class RestSite(Site):
 
     async def survey(self, kind: Kind) -> tuple[NodeClass, ...]:
         partitions, nodes = await self._list("partitions"), await self._list("nodes")
-        return for_kind(kind, await asyncio.to_thread(rest_parsers.node_classes, partitions, nodes))
+        threads = capacity.threads_per_core(kind)
+        classes = await asyncio.to_thread(rest_parsers.node_classes, partitions, nodes, threads)
+        return for_kind(kind, classes)
 
     async def submit(self, request: Request, lease: str) -> str:
         ask_memory = request.kind.partition not in self._without_memory

@@ -8,13 +8,14 @@ from typing import Any
 
 from ..model.jobs import Grant, JobStatus, TimeLimits, phase_of
 from ..model.offers import NodeClass
-from ..model.sizes import Size
 from ..settings.values import hosts
-from . import parsers
+from . import capacity, parsers
+from .capacity import Asked, Caps, NodeFacts, Share
 from .site import Unavailable
 
 Json = Mapping[str, Any]
 _NO_VALUE = 0xFFFFFFFE  # Slurm's "not set", and one more is "infinite"
+_PER_CPU = 2**63  # set in an amount of memory that is for each CPU
 
 
 def status(job: Json, now: float) -> JobStatus:
@@ -36,13 +37,21 @@ def grant(job: Json, nodes: Mapping[str, Json], now: float) -> Grant:
     if _state(job) != "RUNNING" or not names:
         raise Unavailable(f"the job is {_state(job)}, with no nodes")
     gres = dict(zip(names, job.get("gres_detail") or (), strict=False))
+    asked = Asked(
+        _finite(job.get("threads_per_core")),
+        _finite(job.get("memory_per_node")),
+        job.get("tres_per_node") or "",
+    )
+    shares = list(_shares(job["job_resources"], names))
+    all_cores = sum(cores for _, _, cores, _ in shares)
     granted = []
-    for name, cpus, cores, memory in _shares(job["job_resources"], names):
+    for name, cpus, cores, memory in shares:
         node = nodes.get(name, {})
         addresses = tuple(filter(None, (node.get("hostname"), node.get("address"))))
-        facts = parsers.NodeFacts(*_capacity(node), addresses, node.get("gres") or "")
-        cpus = cpus or cores * node.get("threads", 1)
-        granted.append(parsers.granted_node(name, cpus, memory, gres.get(name) or "", facts))
+        facts = _facts(node)._replace(addresses=addresses)
+        cpus = cpus or cores * (facts.cpus_per_core or max(1, _finite(job["cpus"]) // all_cores))
+        share = Share(cpus, memory, gres.get(name) or "", cores)
+        granted.append(capacity.granted_node(name, share, asked, facts))
     walltime = _number(job.get("time_limit")) * 60 or math.inf
     return Grant(tuple(granted), walltime, _time_left(job, now))
 
@@ -58,29 +67,35 @@ def time_limits(job: Json, partitions: list[Json]) -> TimeLimits:
     )
 
 
-def node_classes(partitions: list[Json], nodes: list[Json]) -> list[tuple[str, bool, NodeClass]]:
+def node_classes(
+    partitions: list[Json], nodes: list[Json], threads: int = 0
+) -> list[tuple[str, bool, NodeClass]]:
     """As `parsers.sinfo`. Few versions of the API say which partition is the default."""
-    records = {node["name"]: node for node in nodes}
+    facts = {node["name"]: _facts(node) for node in nodes}
     classes = []
     for partition in partitions:
         listed = partition.get("nodes") or ""
         alike = defaultdict(set)
         for name in hosts(listed if isinstance(listed, str) else listed["configured"]):
-            if node := records.get(name):
-                cpus, memory = _capacity(node)
-                number, gpu_type, _ = parsers.gpus(node.get("gres") or "")
-                alike[Size(cpus, memory * parsers.MIB, number), gpu_type].add(name)
+            if name in facts:
+                alike[facts[name]].add(name)
         default = "default" in [flag.lower() for flag in partition.get("flags") or ()]
-        shareable = _is_shareable(partition)
-        classes += [
-            (
-                partition["name"],
-                default,
-                NodeClass(frozenset(names), size, (gpu_type,) * int(size.gpus), shareable),
-            )
-            for (size, gpu_type), names in alike.items()
-        ]
+        frozen = {node: frozenset(names) for node, names in alike.items()}
+        found = capacity.node_classes(frozen, _caps(partition), _is_shareable(partition), threads)
+        classes += [(partition["name"], default, one) for one in found]
     return classes
+
+
+def _caps(partition: Json) -> Caps:
+    """The partition's own: the API does not tell the cluster's."""
+    if most := partition.get("maximums"):  # from v0.0.39
+        names = "partition_memory_per_cpu", "partition_memory_per_node"
+        return Caps(*(_finite(most.get(n)) for n in (*names, "cpus_per_node", "cpus_per_socket")))
+    per_cpu = _finite(partition.get("maximum_memory_per_cpu"))
+    per_node = (partition.get("maximum_memory_per_node") or 0) % (2 * _PER_CPU)
+    if per_node > _PER_CPU:  # up to v0.0.37, one field has either
+        per_cpu, per_node = per_node - _PER_CPU, 0
+    return Caps(per_cpu, per_node, _finite(partition.get("maximum_cpus_per_node")))
 
 
 def _is_shareable(partition: Json) -> bool:
@@ -91,10 +106,12 @@ def _is_shareable(partition: Json) -> bool:
 
 
 def _shares(resources: Json, names: list[str]) -> Iterator[tuple[str, int, int, int]]:
-    """Each node's name, CPUs, cores and MiB. A version gives either CPUs or cores."""
+    """Each node's name, CPUs, cores and MiB. Some versions give only CPUs, or only cores."""
     if isinstance(resources.get("nodes"), Mapping):  # from v0.0.41
         for node in resources["nodes"]["allocation"]:
-            yield node["name"], node["cpus"]["count"], 0, node["memory"]["allocated"]
+            uses = [core["status"] for socket in node["sockets"] for core in socket["cores"]]
+            cores = sum("ALLOCATED" in use for use in uses)
+            yield node["name"], node["cpus"]["count"], cores, node["memory"]["allocated"]
     elif isinstance(nodes := resources["allocated_nodes"], Mapping):  # up to v0.0.37
         for index, node in nodes.items():
             yield names[int(index)], node["cpus"], 0, node["memory"]
@@ -105,10 +122,16 @@ def _shares(resources: Json, names: list[str]) -> Iterator[tuple[str, int, int, 
             yield node["nodename"], 0, cores, node["memory_allocated"]
 
 
-def _capacity(node: Json) -> tuple[int, int]:
-    """CPUs and MiB, less what the system keeps."""
-    cpus = node.get("effective_cpus") or node.get("cpus", 0)
-    return cpus, node.get("real_memory", 0) - node.get("specialized_memory", 0)
+def _facts(node: Json) -> NodeFacts:
+    cpus, sockets = node.get("cpus", 0), node.get("sockets", 0)
+    return NodeFacts(
+        node.get("effective_cpus") or cpus,
+        node.get("real_memory", 0) - node.get("specialized_memory", 0),
+        node.get("gres") or "",
+        sockets,
+        node.get("threads", 0),
+        capacity.cpus_per_core(cpus, sockets * node.get("cores", 0)),
+    )
 
 
 def _state(job: Json) -> str:
@@ -121,6 +144,10 @@ def _state(job: Json) -> str:
 def _time_left(job: Json, now: float) -> float:
     limit, end = _number(job.get("time_limit")), _number(job.get("end_time"))
     return max(0, end - now) if 0 < limit < math.inf else math.inf
+
+
+def _finite(value: Any) -> int:
+    return int(number) if (number := _number(value)) < math.inf else 0
 
 
 def _number(value: Any) -> float:
