@@ -13,7 +13,8 @@ import time
 CONNECT_SECONDS = 3
 POLL_SECONDS = 0.2
 # Exit statuses: as the driver said; it never answered; it has gone.
-ENDED, UNREACHED, LOST = 0, 1, 2
+# They differ from those of a Python that cannot start.
+ENDED, UNREACHED, LOST = 0, 68, 69
 # Names a process; when that has ended, so does the lease.
 GUARDED = "DASK_SLURMPOOL_GUARDED"
 NO_ROUTE = "No route to the driver"

@@ -8,6 +8,7 @@ direction, a connection that drops is how the server hears at once of a lost nod
 import asyncio
 import contextlib
 import inspect
+import os
 import secrets
 import shlex
 import socket
@@ -27,6 +28,11 @@ from ..tasks import Yielder
 _FIRST_LINE_SECONDS = 30
 # Of Linux's `struct tcp_info`: the milliseconds since the other kernel last acknowledged anything.
 _LAST_ACK = struct.Struct("56xI")
+_PROGRAM = shlex.quote(inspect.getsource(program))
+_OTHER_PYTHONS = ("python3", "/usr/bin/python3", "/usr/libexec/platform-python")
+# The statuses of a Python that is too old or needs a newer libc, is for another architecture,
+# lacks a library, or is for a newer CPU.
+_CANNOT_RUN = "1|126|127|132"
 
 
 class Lease:
@@ -154,14 +160,24 @@ class LeaseServer:
         )
 
     def script(self, token: str) -> str:
-        pythons = shlex.join([sys.executable, "python3", "/usr/libexec/platform-python"])
-        arguments = [token, f"{self._seconds:g}", str(self.port), *self.routes]
+        """The driver's Python comes first, with the libraries that it may need to start."""
+        pythons = shlex.join([sys.executable, *_OTHER_PYTHONS])
+        arguments = shlex.join([token, f"{self._seconds:g}", str(self.port), *self.routes])
         message = shlex.quote(f"{NO_PYTHON}. Tried {pythons}.")
-        return (
-            f'for python in {pythons} ""; do command -v "$python" >/dev/null && break; done\n'
-            f'[ -n "$python" ] || echo {message} >&2\n'
-            f'"$python" -I -S -c {shlex.quote(inspect.getsource(program))} {shlex.join(arguments)}'
-        )
+        return f"""\
+hold_lease() {{
+local python code libraries={shlex.quote(os.environ.get("LD_LIBRARY_PATH", ""))}
+for python in {pythons}; do
+    command -v "$python" >/dev/null &&
+        LD_LIBRARY_PATH=$libraries${{libraries:+${{LD_LIBRARY_PATH:+:}}}}${{LD_LIBRARY_PATH-}} \\
+        "$python" -I -S -c {_PROGRAM} {arguments}
+    code=$? libraries=
+    case $code in {_CANNOT_RUN}) ;; *) return $code ;; esac
+done
+echo {message} >&2
+return 127
+}}
+hold_lease"""
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         keep_from_children(writer.get_extra_info("socket"), owner=writer)
