@@ -13,6 +13,14 @@ from ..settings.kinds import is_remote
 MISSING = 96
 NO_IMAGE = 95
 _NOT_FOUND = 127  # the shell's
+# As in node/hardware.py: beside NVIDIA cards that the job can use, /dev/kfd is an integrated GPU.
+_GPU_OPTION = """\
+gpu_option=--nv
+[ -e /dev/kfd ] && gpu_option=--rocm
+"""
+_UNLESS_NVIDIA = """\
+for device in /dev/nvidia[0-9]*; do [ -r "$device" ] && gpu_option=--nv; done
+"""
 
 
 def find(settings: Settings) -> str:
@@ -48,12 +56,14 @@ image=~/.cache/dask-slurmpool/images/{_digest(image)}.sif
 ) </dev/null >&2 || exit $(($? == {_NOT_FOUND} ? {MISSING} : {NO_IMAGE}))"""
 
 
-def prefix(software: Software) -> str:
+def prefix(software: Software, amd_granted: bool = False) -> str:
     """Shell that, with a command after it, replaces the shell with that command in the image."""
     mounts = shlex.join(word for bind in software.binds for word in ("--mount", mount(bind)))
-    gpus = '"$([ -e /dev/kfd ] && echo --rocm || echo --nv)" ' if software.uses_gpus else ""
+    choose, gpus = "", ""
+    if software.uses_gpus:
+        choose, gpus = _GPU_OPTION + ("" if amd_granted else _UNLESS_NVIDIA), '"$gpu_option" '
     return f"""\
-unset PYTHONPATH PYTHONHOME
+{choose}unset PYTHONPATH PYTHONHOME
 export PYTHONNOUSERSITE=1 APPTAINER_NO_EVAL=1 SINGULARITY_NO_EVAL=1
 scratch=${{DASK_SLURMPOOL_SCRATCH//'"'/'""'}}
 exec "${{apptainer[@]}}" exec {gpus}{mounts} \\

@@ -62,11 +62,12 @@ class SrunLauncher:
         self._slurm = slurm
 
     def argv(self, job_id: str, node: Node, argv: Sequence[str], gpus: bool) -> list[str]:
-        # A step does not inherit the GPUs that came with --exclusive, so they are named.
+        # A step does not inherit the GPUs that came with --exclusive, so they are named. It does
+        # get all the CPUs, whose number Slurm does not always tell.
         return self._slurm.argv(
             "srun",
             *(f"--jobid={job_id}", f"--nodelist={node.name}", "--nodes=1", "--ntasks=1"),
-            *("--overlap", "--mem=0", f"--cpus-per-task={node.capacity.cores}", "--cpu-bind=none"),
+            *("--overlap", "--mem=0", "--cpu-bind=none"),
             f"--gres={gres(node.capacity.gpus, None) if gpus else 'none'}",
             *("--mpi=none", "--job-name=agent", "--chdir=/", "--quiet"),
             f"--export={','.join(_LOGIN_VARIABLES)},SLURM_CONF",

@@ -13,6 +13,7 @@ from ..model.driver import THREAD_VARIABLES, Driver
 from ..model.kinds import Software
 from ..model.ledger import Node
 from ..node import boot
+from ..node.hardware import AMD_TYPE, GPU_TYPES
 from ..node.lease import GUARDED
 from ..settings.cluster import Settings
 from ..shell.base import READ_SCRIPT
@@ -66,11 +67,13 @@ def agent_script(
     job = {"SLURM_JOB_ID": job_id, "SLURM_JOBID": job_id, "SLURMD_NODENAME": node.name}
     python = software.python or (["python3"] if software.image else [sys.executable])
     command = shlex.join([*python, "-c", inspect.getsource(boot)])
+    types = ",".join(gpu_type or "" for gpu_type in node.gpu_types)
     parts = [
         _check_job(job_id),
         _guard(lease),
         _export({**start_up_variables(software, driver), **inherited}),
         _export(job) if settings.site != "local" else "",
+        _export({GPU_TYPES: types}) if software.uses_gpus else f"unset {GPU_TYPES}",
         f"umask {driver.umask:03o}",
         *(_raise_limit(option, value) for option, value in driver.limits.items()),
         f"cd {shlex.quote(driver.directory)} || cd",
@@ -79,7 +82,7 @@ def agent_script(
     ]
     if software.image:
         parts += [apptainer.find(settings), apptainer.fetch(software.image)]
-        parts += [f"{apptainer.prefix(software)} {command}"]
+        parts += [f"{apptainer.prefix(software, bool(AMD_TYPE.search(types)))} {command}"]
     else:
         parts += [f"exec {command}"]
     return "\n".join(filter(None, parts))

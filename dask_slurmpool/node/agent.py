@@ -102,7 +102,7 @@ async def _serve(context: AgentContext, from_driver: int, temporary_folders: lis
 
     seconds = parse_timedelta(dask.config.get("distributed.worker.memory.monitor-interval"))
     PeriodicCallback(check_memory, 1000 * seconds).start()
-    context.report("ready")
+    context.report("ready", **hardware.measure())
     async with asyncio.TaskGroup() as group:
         while message := await messages.get():
             if message["op"] == "start":

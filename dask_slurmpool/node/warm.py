@@ -24,6 +24,10 @@ _WORKER_IMPORTS = (
 )
 # Each worker and Nanny would search the whole path for these again, on a shared file system.
 _OFTEN_MISSING = ("crick", "gilknocker")
+# libgomp reads these as it is loaded. It would bind the agent to one CPU, and have every worker
+# place its threads among all of the agent's CPUs. Without them, threads stay on their worker's.
+_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_before_imports = contextlib.ExitStack()  # closing it undoes `_keep_unbound`
 
 
 class StartsThreads(Exception):
@@ -40,6 +44,7 @@ def configure(config: AgentConfig) -> None:
     """Apply the driver's import path and Dask settings."""
     gc.disable()  # imports leave little to collect; `freeze` turns it on again
     os.environ.pop("DASKSLURMPOOL_KEYS", None)  # srun and the local site pass on every variable
+    _keep_unbound(config["cores"])
     own = [entry for entry in sys.path if entry and entry not in config["path"]]
     sys.path[:] = [os.getcwd(), *config["path"], *own]  # noqa: PTH109
     try:
@@ -82,12 +87,24 @@ def import_all(config: AgentConfig) -> None:
             if _threads() > threads and _threads_after_a_fork() > threads:
                 raise StartsThreads(name)
     get_versions()
+    _before_imports.close()
 
 
 def freeze() -> None:
     """Keep the collector from touching, and so copying, the pages that workers share."""
     gc.freeze()
     gc.enable()
+
+
+def _keep_unbound(cores: int) -> None:
+    """Until the imports are done, keep them from binding this process to some of its CPUs."""
+    hidden = {name: os.environ.pop(name) for name in _BINDING_VARIABLES if name in os.environ}
+    _before_imports.callback(os.environ.update, hidden)
+    if hasattr(os, "sched_getaffinity"):
+        if hidden and len(os.sched_getaffinity(0)) < cores:
+            # A local driver, or a start-up file, was bound first. The cgroup still limits this.
+            os.sched_setaffinity(0, range(os.cpu_count() or cores))
+        _before_imports.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
 
 
 def _threads() -> int:
