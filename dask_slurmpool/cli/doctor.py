@@ -4,45 +4,42 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import socket
 import sys
 import warnings
 from typing import Any
 
 import click
 import yaml
-from distributed import Client
 from distributed.versions import VersionMismatchWarning
 
-from ..cluster import SlurmCluster
-from ..errors import JobRefusedError, LaunchError, SettingsError, SlurmPoolError
+from ..errors import JobRefusedError, LaunchError, NoRoomError, SettingsError, SlurmPoolError
 from ..launch import script
+from ..model.kinds import Kind
+from ..model.sizes import count
 from ..server.trial import Trial, trial
 from ..settings import values
 from ..settings.cluster import Settings
-from ..ui.text import printable_lines
+from ..settings.kinds import as_worker_kind
 from .options import cluster_options
+from .worker_check import say, try_worker
 
-_TRIAL_ARGUMENTS: dict[str, Any] = {
-    "kinds": {"trial": {"cores": 1, "memory": "1GiB"}},
-    "walltime": "00:10:00",
-}
-_WORKER_SECONDS = 240
+_SMALL: dict[str, Any] = {"cores": 1, "memory": "1GiB"}
+_DEFAULTS = {"walltime": "00:10:00"}
+# With `kinds`, a size that is not given here is not taken from Dask's configuration either.
+_GROUP = ("cores", "memory", "processes", "job_cpu", "job_mem")
 _MODULES = ("module load apptainer", "module load singularity")
-_FIREWALL = "If a firewall is in the way, open a port and name it in `scheduler_options`."
 _ADVICE = {
     "ssh": "ssh needs your key in ~/.ssh/authorized_keys, and the site's permission. Or use srun.",
     "srun": "srun needs Slurm's commands on this host or at `site`. Or use ssh.",
     "local": "Check that bash and your login scripts run.",
 }
-_BUILD_ONE = "`dask-slurmpool image` builds an image that matches this client."
 
 
 @click.command()
 @cluster_options
 @click.option("--wait", default="10m", show_default=True, help="How long to wait in the queue.")
 def doctor(arguments: dict[str, Any], wait: str) -> None:
-    """Try this site with one short job, and print settings that work."""
+    """Try this site and each kind with short jobs, and print settings that work."""
     # The checks say all that the pool would log.
     logging.getLogger("dask_slurmpool").addHandler(logging.NullHandler())
     warnings.simplefilter("ignore", VersionMismatchWarning)
@@ -57,11 +54,6 @@ def doctor(arguments: dict[str, Any], wait: str) -> None:
         click.echo("\nThe settings that you have work here.")
 
 
-def _say(result: str, check: str, text: str) -> None:
-    colour = {"ok": "green", "FAULT": "red"}.get(result, "yellow")
-    click.echo(f"{click.style(f'{result:5}', colour)}  {check:10}  {printable_lines(text, 19)}")
-
-
 class _Examination:
     """One run of the checks, and the settings that it has found to work so far."""
 
@@ -74,44 +66,61 @@ class _Examination:
         return {name.replace("_", "-"): value for name, value in kept.items() if name != "token"}
 
     async def run(self, timeout: float) -> bool:
-        """Whether a worker ran a task in the end."""
+        """Whether a worker of every kind ran a task in the end."""
         async with contextlib.AsyncExitStack() as stack:
-            try:
-                job = await self._submit(stack, timeout)
-            except LaunchError as error:
-                _say("ok", "submission", "Slurm ran the job.")
-                _say("FAULT", "route", str(error))
+            job = await self._try_job(stack, timeout)
+            launcher = job and await self._try_launchers(job)
+            if not (job and launcher and await self._try_apptainer(job, launcher)):
                 return False
-            except (SlurmPoolError, TimeoutError) as error:
-                check = "settings" if isinstance(error, SettingsError) else "submission"
-                _say("FAULT", check, str(error))
+            if not await self._try_worker(_SMALL, job):
                 return False
-            _say("ok", "submission", f"Job {job.job_id} has {job.node.name}: {job.node.capacity}.")
-            _say("ok", "route", f"{job.node.name} reaches this host at {job.route}.")
-            launcher = await self._try_launchers(job)
-            if not (launcher and await self._try_apptainer(job, launcher)):
-                return False
-            return await self._try_worker(job)
+            passed, elsewhere = await self._try_kinds(job)
+        # The first job has ended by now, since some sites allow only one.
+        for name, description in elsewhere.items():
+            passed &= await self._try_worker(description, None, name, timeout)
+        return passed
+
+    def _for_one(self, description: Any, **more: Any) -> dict[str, Any]:
+        """The arguments of a cluster that has only this kind."""
+        arguments = {name: value for name, value in self._arguments.items() if name not in _GROUP}
+        return _DEFAULTS | arguments | {"kinds": {"trial": description}} | more
 
     def _settings(self, **more: Any) -> Settings:
-        return Settings.read(_TRIAL_ARGUMENTS | self._arguments | more)
+        return Settings.read(self._for_one(_SMALL, **more))
+
+    async def _try_job(self, stack: contextlib.AsyncExitStack, timeout: float) -> Trial | None:
+        try:
+            Settings.read(_DEFAULTS | self._arguments)
+            job = await self._submit(stack, timeout)
+        except LaunchError as error:
+            say("ok", "submission", "Slurm ran the job.")
+            say("FAULT", "route", str(error))
+            return None
+        except (SlurmPoolError, TimeoutError) as error:
+            check = "settings" if isinstance(error, SettingsError) else "submission"
+            say("FAULT", check, str(error))
+            return None
+        size = job.node.capacity if job.node.memory_known else count(job.node.capacity[0], "core")
+        say("ok", "submission", f"Job {job.job_id} has {job.node.name}: {size}.")
+        say("ok", "route", f"{job.node.name} reaches this host at {job.route}.")
+        return job
 
     async def _submit(self, stack: contextlib.AsyncExitStack, timeout: float) -> Trial:
         async def submit(**more: Any) -> Trial:
             settings = self._settings(launcher="auto", **more)
-            job = trial(settings, timeout, lambda why: _say("wait", "submission", why))
+            job = trial(settings, timeout, lambda why: say("wait", "submission", why))
             return await stack.enter_async_context(job)
 
         try:
             return await submit()
         except JobRefusedError as refusal:
-            if self._settings().exclusive is False:
+            if not self._settings().exclusive or self._settings().site == "local":
                 raise
             try:
                 job = await submit(exclusive=False)
             except JobRefusedError:
                 raise refusal from None
-            _say("FAULT", "submission", f"{refusal}\nPart of a node is granted: exclusive=False.")
+            say("FAULT", "submission", f"{refusal}\nPart of a node is granted: exclusive=False.")
             self._arguments["exclusive"] = False
             return job
 
@@ -122,9 +131,9 @@ class _Examination:
             reply = await job.run(launcher, settings, "true")
             if reply.status:
                 words = reply.stderr.strip() or f"status {reply.status}"
-                _say("FAULT", launcher, f"{words}\n{_ADVICE[launcher]}")
+                say("FAULT", launcher, f"{words}\n{_ADVICE[launcher]}")
             else:
-                _say("ok", launcher, f"Runs commands on {job.node.name}.")
+                say("ok", launcher, f"Runs commands on {job.node.name}.")
                 working.append(launcher)
         if not working:
             return None
@@ -141,55 +150,67 @@ class _Examination:
         settings = self._settings()
         works, words = await _apptainer_version(job, launcher, settings)
         if works:
-            _say("ok", "apptainer", words)
+            say("ok", "apptainer", words)
             return True
         for line in _MODULES:
             prologue = (*settings.job_script_prologue, line)
             loaded = dataclasses.replace(settings, job_script_prologue=prologue)
             works, version = await _apptainer_version(job, launcher, loaded)
             if works:
-                _say("FAULT", "apptainer", f"{words}\n`{line}` gives {version}.")
+                say("FAULT", "apptainer", f"{words}\n`{line}` gives {version}.")
                 self._arguments["job_script_prologue"] = list(prologue)
                 return True
         if settings.first_kinds()[0].software.image:
-            _say("FAULT", "apptainer", words)
+            say("FAULT", "apptainer", words)
             return False
-        _say("note", "apptainer", f"{words}\nOnly workers with an image need it.")
+        say("note", "apptainer", f"{words}\nOnly workers with an image need it.")
         return True
 
-    async def _try_worker(self, job: Trial) -> bool:
-        """A real cluster, inside the job, with the fixes that were found."""
-        settings = self._settings()
-        image = settings.first_kinds()[0].software.image
-        options = {**settings.scheduler_options, "dashboard_address": None}
-        inside: dict[str, Any] = (
-            {} if settings.site == "local" else {"job_id": job.job_id, "max_nodes": 1}
-        )
-        arguments = _TRIAL_ARGUMENTS | self._arguments | inside
-        arguments["scheduler_options"] = options
-        try:
-            async with (
-                asyncio.timeout(_WORKER_SECONDS),
-                SlurmCluster(asynchronous=True, **arguments) as cluster,
-                Client(cluster, asynchronous=True) as client,
-            ):
-                cluster.scale(1)
-                await cluster.wait_for_workers(1)
-                host = await client.submit(socket.gethostname)
-                _compare("image" if image else "python", await client.get_versions())
-                _say(
-                    "ok", "worker", f"Joined {cluster.scheduler_address} and ran a task on {host}."
-                )
-        except TimeoutError:
-            _say("FAULT", "worker", f"None ran a task within {_WORKER_SECONDS} s.\n{_FIREWALL}")
-        except SlurmPoolError as error:
-            if "but the client" in str(error):
-                _say("FAULT", "image" if image else "python", f"{error}\n{_BUILD_ONE}")
+    async def _try_kinds(self, job: Trial) -> tuple[bool, dict[str, Any]]:
+        """Whether none failed, and a small worker of each that needs a job of its own."""
+        settings, passed, elsewhere = Settings.read(_DEFAULTS | self._arguments), True, {}
+        first = self._settings().first_kinds()[0]
+        tried = {(first.partition, first.software)}
+        described = {"default": _SMALL} if settings.cores and settings.memory else {}
+        for name, description in {**described, **settings.kinds}.items():
+            try:
+                kind = _real_kind(settings, name)
+                await job.check_size(kind)
+                own = as_worker_kind(name, description)
+                small = dataclasses.replace(own, **_SMALL, threads=1)
+                stand_in = Settings.read(self._for_one(small)).first_kinds()[0]
+            except (SettingsError, NoRoomError) as error:
+                say("FAULT", "kind", f"{name}: {error}")
+                passed = False
+                continue
+            if (key := (stand_in.partition, stand_in.software)) in tried:
+                say("ok", "kind", f"{name}: {kind.size}, with a queue and software tried above.")
+            elif stand_in.partition == first.partition and job.holds(stand_in):
+                if works := await self._try_worker(small, job, name):
+                    tried.add(key)
+                passed &= works
             else:
-                _say("FAULT", "worker", str(error))
-        else:
-            return True
-        return False
+                elsewhere[name] = small
+        return passed, elsewhere
+
+    async def _try_worker(
+        self, description: Any, job: Trial | None, kind: str | None = None, queueing: float = 0
+    ) -> bool:
+        """A real cluster, inside the job if one is given, with the fixes that were found."""
+        settings = Settings.read(self._for_one(description))
+        options = {**settings.scheduler_options, "dashboard_address": None}
+        arguments = self._for_one(description, scheduler_options=options, nodes_per_allocation=1)
+        if job and settings.site != "local":
+            arguments |= {"job_id": job.job_id, "max_nodes": 1}
+        software = "image" if settings.first_kinds()[0].software.image else "python"
+        return await try_worker(arguments, software, kind, queueing)
+
+
+def _real_kind(settings: Settings, name: str) -> Kind:
+    """That one alone, so that a fault in another does not hide it."""
+    if name in settings.kinds:
+        return settings.kind(name, settings.kinds[name])
+    return dataclasses.replace(settings, kinds={}).first_kinds()[0]
 
 
 async def _apptainer_version(job: Trial, launcher: str, settings: Settings) -> tuple[bool, str]:
@@ -200,17 +221,3 @@ async def _apptainer_version(job: Trial, launcher: str, settings: Settings) -> t
     if reply.status:
         return False, f"On {job.node.name}: {reply.stderr.strip()}"
     return True, reply.stdout.strip().rpartition("\n")[2]
-
-
-def _compare(check: str, versions: dict[str, Any]) -> None:
-    ours = versions["client"]["packages"]
-    theirs = next(iter(versions["workers"].values()))["packages"]
-    python = ".".join(theirs.pop("python").split(".")[:3])
-    _say("ok", check, f"Python {python} and distributed {theirs['distributed']} suit the client.")
-    differences = [
-        f"{name}: {version or 'missing'} there, {ours[name]} here"
-        for name, version in theirs.items()
-        if ours.get(name) not in (None, version)
-    ]
-    if differences:
-        _say("note", check, "\n".join([*differences, _BUILD_ONE]))

@@ -12,9 +12,13 @@ from ..errors import JobRefusedError
 from ..launch.script import login_shell
 from ..model.driver import Driver
 from ..model.events import Event, JobEnded, JobGranted, JobQueued, JobRefused
+from ..model.kinds import Kind
 from ..model.ledger import Request
+from ..model.offers import NodeClass
+from ..planning.offers import capacity_of, offer, suits
 from ..settings.cluster import Settings
 from ..shell.base import Reply, ShellError, finish
+from ..slurm.site import Unavailable
 from .backends import Backends
 from .scheduler import scheduler_address, scheduler_arguments
 
@@ -27,6 +31,15 @@ class Trial:
         self.route = backends.leases.routes[0]  # at which the node found this host
         self._launchers = {launcher.name: launcher for launcher in backends.context.launchers}
         self.launchers = list(self._launchers)
+        self._site = backends.site
+
+    async def check_size(self, kind: Kind) -> None:
+        """Raises `NoRoomError` if the site has no node that could hold a worker of that kind."""
+        with contextlib.suppress(Unavailable):
+            offer(kind, await self._site.survey(kind))
+
+    def holds(self, kind: Kind) -> bool:
+        return suits(kind, capacity_of(self.node), self.node.gpu_types)
 
     async def run(self, launcher: str, settings: Settings, script: str) -> Reply:
         """Run a script in a login shell on the node. A failed launch has the status 255."""
@@ -59,12 +72,23 @@ async def trial(
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(backends.close)
         await backends.open(address)
-        kind = settings.first_kinds()[0]
-        backends.jobs.submit(1, Request(kind, 1, kind.size))
+        backends.jobs.submit(1, await _request(backends, settings))
         job = Trial(backends, await _grant(news, timeout, on_queued))
         stack.push_async_callback(job.close)
         backends.leases.stop_listening()  # behind a firewall, that cluster needs this port too
         yield job
+
+
+async def _request(backends: Backends, settings: Settings) -> Request:
+    """For one worker, or for a whole node if the settings insist."""
+    kind = settings.first_kinds()[0]
+    classes: tuple[NodeClass, ...] = ()
+    with contextlib.suppress(Unavailable):
+        classes = await backends.site.survey(kind)
+    nodes = offer(kind, classes)
+    whole = bool(settings.exclusive if kind.exclusive is None else kind.exclusive)
+    size = nodes.expected if whole else kind.size.rounded_up()
+    return Request(kind, 1, size, whole=whole, memory=nodes.memory)
 
 
 async def _grant(

@@ -1,3 +1,4 @@
+import re
 import signal
 import socket
 import subprocess
@@ -63,9 +64,10 @@ def test_where_apptainer_is_missing_it_says_so_and_finds_the_module():
     assert report.settings["job-script-prologue"] == ["module load apptainer"]
 
 
-def test_where_whole_nodes_are_refused_it_advises_part_of_one():
+def test_where_whole_nodes_are_refused_it_advises_part_of_one_if_they_were_asked_for():
     with site_policy("no_exclusive"):
-        report = doctor()
+        assert doctor()[::3] == (0, None)
+        report = doctor("--set=exclusive=true")
     assert (report.status, report.faults) == (0, ["submission"])
     assert report.settings == {"exclusive": False}
 
@@ -83,6 +85,32 @@ def test_a_fault_with_no_cure_is_named_and_no_settings_are_printed(option, check
     report = doctor("--image", f"{IMAGES}/worker.sif", option)
     assert (report.status, report.faults, report.settings) == (1, [check], None)
     assert words in report.text
+
+
+def test_every_kind_is_checked():
+    small = "cores: 1, memory: 1GB"
+    kinds = {
+        "good": f"{small}, image: {IMAGES}/worker.sif",
+        "gpu": f"{small}, gpus: 1, queue: gpu",
+        "missing": f"{small}, image: /absent.sif",
+        "huge": "cores: 64, memory: 1GB",
+        "newer": f"{small}, image: {IMAGES}/python312.sif",
+        "lost": f"{small}, queue: absent",
+    }
+    listed = ", ".join(f"{name}: {{{fields}}}" for name, fields in kinds.items())
+    report = doctor(f"--set=kinds={{{listed}}}", "--set=cores=2", "--set=memory=900GB")
+    found = re.findall(r"^(ok|FAULT) +kind +(\w+): (.*\n?(?: .*\n?)*)", report.text, re.M)
+    assert {name for verdict, name, _ in found if verdict == "ok"} == {"good", "gpu"}
+    faults = {name: text for verdict, name, text in found if verdict == "FAULT"}
+    expected = {
+        "default": "which no node has",
+        "missing": "does not exist",
+        "huge": "which no node has",
+        "newer": "is Python 3.12",
+        "lost": "nvalid partition",
+    }
+    assert {name: words for name, words in expected.items() if words in faults[name]} == expected
+    assert (report.status, report.settings) == (1, None)
 
 
 def test_a_job_that_cannot_reach_the_driver_is_a_fault_of_the_route():
