@@ -24,6 +24,10 @@ COMPUTE_ONLY_INTERFACE = "ib0"  # Joins the compute nodes; login and hub cannot 
 NO_ADDRESS_INTERFACE = "ib1"  # On login, with no IPv4 address.
 SITE_POLICIES = ("no_interactive", "no_mem", "no_exclusive")
 
+# At the awkward site. It starts only with MODULE_LIBRARIES in LD_LIBRARY_PATH.
+MODULE_PYTHON = "/opt/module-python/bin/python"
+MODULE_LIBRARIES = "/opt/module-python/lib"
+
 _SHARED = Path("/var/lib/rig")
 _HOST_KEY = "/etc/ssh/ssh_host_ed25519_key"
 _USABLE_STATES = {"idle", "mix", "alloc", "plnd"}
@@ -148,6 +152,37 @@ def partition_drained(name: str) -> AbstractContextManager[None]:
 def qos_limit(qos: str, limit: str, value: object) -> AbstractContextManager[None]:
     modify = f"sacctmgr -i modify qos {qos} set {limit}="
     return _changed("controller", f"{modify}{value}", undo=f"{modify}-1")
+
+
+def private_data(what: str) -> AbstractContextManager[None]:
+    """At the awkward site, users cannot see "nodes" or "partitions" either."""
+
+    def edit(old: str, new: str) -> str:
+        answers = "until scontrol ping >/dev/null; do sleep 0.1; done"
+        change = f"sed -i 's/^PrivateData={old}/PrivateData={new}/' /etc/slurm/slurm.conf"
+        return f"{change} && scontrol reconfigure && {answers}"
+
+    return _changed("controller", edit("", f"{what},"), undo=edit(f"{what},", ""))
+
+
+@contextmanager
+def others_hold(*jobs: str) -> Iterator[None]:
+    """The user `other` has a running job with each of these strings of sbatch's options."""
+    submit = "runuser -u other -- sbatch --chdir=/ --output=/dev/null --wrap='sleep 900'"
+    queued = "squeue --noheader --user=other --states=PENDING"
+    change = " && ".join(f"{submit} {options}" for options in jobs)
+    with _changed("controller", change, undo="scancel --user=other"):
+        _wait_until(lambda: not as_root("controller", queued), "the other user's jobs did not run")
+        yield
+
+
+def others_keep_busy(seed: int = 0) -> AbstractContextManager[None]:
+    """The user `other` keeps most CPUs in use, with a stream of short jobs."""
+    start = f"setpriv --reuid other --regid other --clear-groups rig-busy {seed} &>/dev/null &"
+    stop = "pid=$(</run/busy.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.05; done"
+    return _changed(
+        "controller", f"{start} echo $! >/run/busy.pid", undo=f"{stop}; scancel --user=other"
+    )
 
 
 @contextmanager

@@ -25,7 +25,6 @@ from ..model.events import (
 from ..model.failures import Fault
 from ..model.kinds import Kind
 from ..model.ledger import Node
-from ..model.sizes import Size
 from ..node import boot, lease
 from ..node.protocol import MARK, Booking, encode
 from ..settings.cluster import Settings
@@ -40,8 +39,6 @@ _LAST_OUTPUT_SECONDS = 2
 _OVERTIME_SECONDS = 5
 # A task that holds the GIL hides from the scheduler, so the agent is asked, this long ahead.
 _LIST_TASKS_SECONDS = 2
-# Many sites keep a job's cgroup a few percent under its memory, which is not worth a warning.
-_NOTICEABLE = 0.9
 
 
 @dataclass
@@ -164,7 +161,7 @@ class Agent:
                 if not line.startswith(MARK):
                     log(line.decode(errors="replace") + "\n")
                 elif (message := json.loads(line.removeprefix(MARK)))["op"] == "ready":
-                    self._post_measurement(message, launcher)
+                    self._post_measurement(message)
                     await self._become_ready(process, held, errors)
                     self._prefer(launcher, problems)
                 else:
@@ -198,22 +195,13 @@ class Agent:
             self.end_at(self._ends_at)
             self._send_start(list(self.workers.values()))
 
-    def _post_measurement(self, found: dict[str, Any], launcher: Launcher) -> None:
-        node, post = self._node, self._context.post
+    def _post_measurement(self, found: dict[str, Any]) -> None:
         if self._context.settings.site == "local":  # its capacity was measured in the same way
             return
-        cores, memory, gpus = found["cores"], found["memory"], found["gpus"]
-        if not node.memory_known:
+        memory = found["memory"]
+        if not self._node.memory_known:
             memory = min(memory or math.inf, found["total_memory"])
-        post(NodeMeasured(node.key, cores, memory, gpus))
-        pairs = zip(node.capacity, (cores, memory, gpus), strict=True)
-        usable = Size(*(have if limit is None else min(have, limit) for have, limit in pairs))
-        if usable[::2] != node.capacity[::2] or usable.memory < _NOTICEABLE * node.capacity.memory:
-            text = (
-                f"On {node.name} Slurm granted room for {node.capacity}, but what {launcher.name} "
-                f"starts there is limited to {usable}. The pool books no more than that."
-            )
-            post(Notice(text, "measured less"))
+        self._context.post(NodeMeasured(self._node.key, found["cores"], memory, found["gpus"]))
 
     def _prefer(self, launcher: Launcher, problems: list[str]) -> None:
         if problems and self._context.launchers[0] is not launcher:

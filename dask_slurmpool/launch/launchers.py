@@ -68,7 +68,7 @@ class SrunLauncher:
             "srun",
             *(f"--jobid={job_id}", f"--nodelist={node.name}", "--nodes=1", "--ntasks=1"),
             *("--overlap", "--mem=0", "--cpu-bind=none"),
-            f"--gres={gres(node.capacity.gpus, None) if gpus else 'none'}",
+            f"--gres={gres(int(node.capacity.gpus), None) if gpus else 'none'}",
             *("--mpi=none", "--job-name=agent", "--chdir=/", "--quiet"),
             f"--export={','.join(_LOGIN_VARIABLES)},SLURM_CONF",
             *argv,

@@ -154,7 +154,7 @@ def _listed_devices() -> list[tuple[str, str]]:
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return []
-    devices = []
+    devices: list[tuple[str, str]] = []
     for card in re.split(r"^(?=GPU \d)", listing, flags=re.M):
         instances = re.findall(r"^ +MIG (\d+[\w.]+).*\(UUID: ([^)]+)\)", card, re.M)
         whole = re.findall(r"^GPU .*\(UUID: ([^)]+)\)", card)

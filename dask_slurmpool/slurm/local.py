@@ -50,7 +50,7 @@ class LocalSite(Site):
         return dict.fromkeys(self._jobs, JobStatus("RUNNING", math.inf, frozenset([NODE])))
 
     async def describe(self, job_id: str) -> Grant:
-        node = Node(NODE, self._capacity, gpu_ids=tuple(range(self._capacity.gpus)))
+        node = Node(NODE, self._capacity, gpu_ids=tuple(range(int(self._capacity.gpus))))
         return Grant((node,), math.inf, math.inf)
 
     def failed_before_start(self, job_id: str) -> str:

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 from ClusterShell.RangeSet import RangeSet
 
 from ..model.jobs import Grant, JobStatus, TimeLimits
@@ -23,12 +22,6 @@ _SINFO_ROW = re.compile(
     r"^([^|\n]+)\|(\d+)\|(\d+)\|(.*?)\|([^|\s]+)(?:\|(\d+):(\d+):(\d+))?$", re.M
 )
 _MIB_IN = {"M": 1, "G": 2**10, "T": 2**20}
-
-
-def ordered_hosts(expression: str) -> list[str]:
-    """In the order written, which is that of Slurm's lists with an entry for each node."""
-    parts = re.findall(r"(?:[^,\[]|\[[^]]*\])+", expression)
-    return [name for part in parts for name in NodeSet(part, resolver=RESOLVER_NOGROUP)]
 
 
 def duration(text: str) -> float | None:
@@ -69,7 +62,7 @@ def sinfo(
         found[partition][facts] = found[partition].get(facts, frozenset()) | hosts(nodes)
     for partition, alike in found.items():
         line = records.get(name := partition.removesuffix("*"), "")
-        whole = not line or re.search(r" (OverSubscribe=EXCLUSIVE|Exclusive=(NODE|TOPO))\b", line)
+        whole = re.search(r" (OverSubscribe=EXCLUSIVE|Exclusive=(NODE|TOPO))\b", line)
         for one in capacity.node_classes(alike, _caps(line).under(cluster), not whole, threads):
             yield name, name != partition, one
 

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..model import hostlists
 from ..model.jobs import Grant, JobStatus, TimeLimits, phase_of
 from ..model.offers import NodeClass
 from ..settings.values import hosts
-from . import capacity, parsers
+from . import capacity
 from .capacity import Asked, Caps, NodeFacts, Share
 from .site import Unavailable
 
@@ -33,7 +34,7 @@ def status(job: Json, now: float) -> JobStatus:
 
 def grant(job: Json, nodes: Mapping[str, Json], now: float) -> Grant:
     """`nodes` has the records of those of the job's nodes that the site tells of."""
-    names = parsers.ordered_hosts(job.get("nodes") or "")
+    names = hostlists.expand(job.get("nodes") or "")
     if _state(job) != "RUNNING" or not names:
         raise Unavailable(f"the job is {_state(job)}, with no nodes")
     gres = dict(zip(names, job.get("gres_detail") or (), strict=False))
@@ -99,10 +100,10 @@ def _caps(partition: Json) -> Caps:
 
 
 def _is_shareable(partition: Json) -> bool:
-    """False too where the version does not tell, so that the user gets no wrong advice."""
+    """True too where the version does not tell: the first grant then does."""
     if exclusive := partition.get("partition", {}).get("exclusive"):  # from v0.0.45
         return exclusive in ("NO", "USER")
-    return bool(partition.get("maximums", {}).get("oversubscribe", {}).get("jobs"))
+    return bool(partition.get("maximums", {}).get("oversubscribe", {}).get("jobs", 1))
 
 
 def _shares(resources: Json, names: list[str]) -> Iterator[tuple[str, int, int, int]]:

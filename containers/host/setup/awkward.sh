@@ -2,6 +2,7 @@
 
 setup_awkward_host() {
     usermod --shell /bin/tcsh user
+    rm -f /usr/bin/python3
     install_module_python
 }
 

@@ -47,7 +47,8 @@ def test_options_and_grants_are_right_in_every_version_that_is_offered(make, mon
         assert f"/v0.0.{version}/job/submit" in cluster.job_script()
         cluster.scale(1)
         [node] = eventually(lambda cluster=cluster: cluster.ledger.nodes, what=cluster.get_logs)
-        assert (node.name, node.capacity, node.gpu_type) == ("node03", Size(3, 2**30, 1), "tesla")
+        assert (node.name, node.capacity) == ("node03", Size(3, 2**30, 1))
+        assert node.gpu_types == ("tesla",)
         shown = sh("squeue", "--noheader", "--states=R", "--format=%P|%a|%q|%l|%k|%Z")
         assert shown == 'gpu|proj|low|1-02:30:00|é, "x" $(id)|/tmp'
         [held] = cluster.ledger.held
