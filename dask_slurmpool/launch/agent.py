@@ -13,7 +13,15 @@ from distributed.comm.addressing import unparse_host_port
 from ..debug import debug
 from ..errors import LaunchError
 from ..model.driver import Driver
-from ..model.events import NodeLost, Notice, Post, TasksRunning, WorkerCrashed, WorkerRemoved
+from ..model.events import (
+    NodeLost,
+    NodeMeasured,
+    Notice,
+    Post,
+    TasksRunning,
+    WorkerCrashed,
+    WorkerRemoved,
+)
 from ..model.failures import Fault
 from ..model.kinds import Kind
 from ..model.ledger import Node
@@ -153,6 +161,7 @@ class Agent:
                 if not line.startswith(MARK):
                     log(line.decode(errors="replace") + "\n")
                 elif (message := json.loads(line.removeprefix(MARK)))["op"] == "ready":
+                    self._post_measurement(message)
                     await self._become_ready(process, held, errors)
                     self._prefer(launcher, problems)
                 else:
@@ -185,6 +194,14 @@ class Agent:
             self._ready = process, held
             self.end_at(self._ends_at)
             self._send_start(list(self.workers.values()))
+
+    def _post_measurement(self, found: dict[str, Any]) -> None:
+        if self._context.settings.site == "local":  # its capacity was measured in the same way
+            return
+        memory = found["memory"]
+        if not self._node.memory_known:
+            memory = min(memory or math.inf, found["total_memory"])
+        self._context.post(NodeMeasured(self._node.key, found["cores"], memory, found["gpus"]))
 
     def _prefer(self, launcher: Launcher, problems: list[str]) -> None:
         if problems and self._context.launchers[0] is not launcher:

@@ -16,7 +16,7 @@ from ..model.tunables import COMMAND_TIMEOUT
 from ..planning.offers import for_kind
 from ..settings import rest_options, values
 from ..settings.cluster import Settings
-from . import options, rest_parsers
+from . import capacity, options, rest_parsers
 from .options import MEMORY_OPTIONS, MemoryOption
 from .refusals import failed_submission
 from .rest_client import BadToken, ExpiredToken, Rejected, RestClient
@@ -51,7 +51,9 @@ class RestSite(Site):
 
     async def survey(self, kind: Kind) -> tuple[NodeClass, ...]:
         partitions, nodes = await self._list("partitions"), await self._list("nodes")
-        return for_kind(kind, await asyncio.to_thread(rest_parsers.node_classes, partitions, nodes))
+        threads = capacity.threads_per_core(kind)
+        classes = await asyncio.to_thread(rest_parsers.node_classes, partitions, nodes, threads)
+        return for_kind(kind, classes)
 
     async def submit(self, request: Request, lease: str) -> str:
         ways = self._memory_options[request.kind.partition]
