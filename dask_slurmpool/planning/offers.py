@@ -101,6 +101,12 @@ def _too_large(kind: Kind, nodes: Sequence[tuple[Size, tuple[str | None, ...]]])
     )
 
 
+def capacity_of(granted: Node, request: Request | None) -> Size:
+    """What the ledger may book of a node that Slurm has granted."""
+    memory = usable(granted.capacity).memory if granted.memory_known else UNKNOWN_MEMORY
+    return granted.capacity._replace(memory=max(memory, _taken_on_trust(request)))
+
+
 def measured_capacity(node: Node, request: Request | None, found: NodeMeasured) -> Size:
     cores, memory, gpus = node.capacity
     if found.memory is not None:
@@ -109,12 +115,14 @@ def measured_capacity(node: Node, request: Request | None, found: NodeMeasured) 
         memory = min(memory, request.expected.memory)  # the rest is for other people's jobs
     return Size(
         cores if found.cores is None else min(cores, found.cores),
-        memory,
+        max(memory, _taken_on_trust(request)) if node.memory_known else memory,
         gpus if found.gpus is None else min(gpus, found.gpus),
     )
 
 
-def capacity_of(granted: Node) -> Size:
-    if granted.memory_known:
-        return usable(granted.capacity)
-    return granted.capacity._replace(memory=UNKNOWN_MEMORY)
+def _taken_on_trust(request: Request | None) -> int:
+    """A part that could not ask for memory gets the site's default, which may be too little.
+
+    As under dask-jobqueue, its workers run all the same: more CPUs would bring more, and be billed.
+    """
+    return request.expected.memory if request and request.flexible and not request.whole else 0

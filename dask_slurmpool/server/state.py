@@ -151,7 +151,9 @@ class StateUpdater:
 
     def _as_held(self, grant: events.JobGranted) -> tuple[Held, list[Node]]:
         number, request = grant.allocation, self._ledger.allocations[grant.allocation].request
-        nodes = [replace(n, capacity=capacity_of(n), allocation=number) for n in grant.nodes]
+        nodes = [
+            replace(n, capacity=capacity_of(n, request), allocation=number) for n in grant.nodes
+        ]
         names = tuple(node.name for node in nodes)
         return Held(number, request, grant.job_id, names, grant.walltime, grant.ends_at), nodes
 
@@ -165,7 +167,13 @@ class StateUpdater:
         if pending.request is None:
             return
         state.queue_wait, kind = now - pending.asked_at, pending.request.kind
-        for node in nodes:
+        for node, granted in zip(nodes, event.nodes, strict=True):
+            if node.memory_known and node.capacity.memory > granted.capacity.memory:
+                self._journal.warn(
+                    f"Job {held.job_id} could not ask for memory, and has only {granted.capacity}. "
+                    "Workers that use more will be killed.",
+                    topic=("default memory", kind.name),
+                )
             if held.id in state.early_agents:
                 self._ledger.note_agent(node.key, kind)
             if found := state.measured.pop(node.key, None):

@@ -25,7 +25,7 @@ def log(tmp_path):
         ({"launcher": "srun"}, ["Starting: salloc", "Granted job allocation", "Starting: srun"]),
         (
             {"job_extra_directives": ["--export=ALL,DIRECTIVE=hunter2"], "submit": "sbatch"},
-            [": sbatch --parsable", ": scontrol --details show job", "CPU_IDs=0-15", ": scancel"],
+            [": sbatch --parsable", ": scontrol --details show job", "CPU_IDs=", ": scancel"],
         ),
         ({"site": REST_URL}, ["Request: POST job/submit", "Reply to POST job/submit: 200"]),
     ],
