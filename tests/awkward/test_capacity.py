@@ -59,6 +59,12 @@ def test_part_of_a_node_without_its_second_threads(make):
     assert (node.capacity.cores, node.portion) == (3, 6 / 16)
 
 
+def test_the_srun_launcher_gives_the_agent_all_of_the_jobs_cpus(make):
+    one_node(make, launcher="srun", exclusive=True, job_extra_directives=["-w node01"])
+    steps = sh("scontrol", "--oneliner", "show", "step").splitlines()
+    assert [" CPUs=16 " in step for step in steps if " Name=agent " in step] == [True]
+
+
 @pytest.mark.parametrize(
     ("queue", "site", "memory"),
     [

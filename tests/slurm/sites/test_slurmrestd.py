@@ -89,7 +89,7 @@ def test_a_refusal_comes_in_slurms_words(make, arguments, words):
 
 def test_a_site_that_refuses_mem_is_asked_without(make):
     with site_policy("no_mem"):
-        cluster, _ = make(site=REST_URL, token=new_token)
+        cluster, _ = make(site=REST_URL, token=new_token, exclusive=True)
         cluster.scale(1)
         [node] = eventually(lambda: cluster.ledger.nodes, what=cluster.get_logs)
     assert node.capacity.memory == 16 * 500 * 2**20 - OWN_MEMORY
