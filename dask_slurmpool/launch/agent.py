@@ -24,14 +24,14 @@ from ..model.events import (
 )
 from ..model.failures import Fault
 from ..model.kinds import Kind
-from ..model.ledger import Node
+from ..model.ledger import Held, Node
 from ..node import boot, lease
 from ..node.protocol import MARK, Booking, encode
 from ..settings.cluster import Settings
 from ..shell.base import LoginRefused, Process, ShellError, copy_lines, framed, lines
 from ..shell.leases import HeldLease, Leases
 from . import apptainer, config, script
-from .launchers import Launcher
+from .launchers import Launcher, Launchers
 from .logs import Logs
 
 _LAST_OUTPUT_SECONDS = 2
@@ -46,7 +46,7 @@ class LaunchContext:
     """What all the agents of a pool are launched with."""
 
     settings: Settings
-    launchers: list[Launcher]  # the last to work is first
+    launchers: Launchers
     leases: Leases
     logs: Logs
     post: Post
@@ -67,7 +67,7 @@ class _StartAgain(Exception):
 class Agent:
     """Launches one agent, sends it commands, and turns its reports into events."""
 
-    def __init__(self, context: LaunchContext, job_id: str, node: Node, kind: Kind) -> None:
+    def __init__(self, context: LaunchContext, held: Held, node: Node, kind: Kind) -> None:
         """It is named after `kind`, and also serves others that have the same software."""
         self._context, self._job_id, self._node, self._software = (
             context,
@@ -75,7 +75,8 @@ class Agent:
             node,
             kind.software,
         )
-        self.name = f"agent {node.name} {job_id} {kind.name}"
+        self.name = f"agent {node.name} {held.job_id} {kind.name}"
+        self._is_part = bool(held.request and not held.request.whole and not node.whole)
         self.workers: dict[str, Booking] = {}
         self._ends_at = math.inf
         self._last_call: asyncio.TimerHandle | None = None
@@ -115,7 +116,7 @@ class Agent:
         """Returns when the agent has ended, with a fault if it never became ready."""
         problems: list[str] = []
         retryable = False
-        for launcher in list(self._context.launchers):
+        for launcher in self._context.launchers.to_try(self._is_part, problems):
             try:
                 while True:
                     with contextlib.suppress(_StartAgain):
@@ -204,8 +205,7 @@ class Agent:
         self._context.post(NodeMeasured(self._node.key, found["cores"], memory, found["gpus"]))
 
     def _prefer(self, launcher: Launcher, problems: list[str]) -> None:
-        if problems and self._context.launchers[0] is not launcher:
-            self._context.launchers.sort(key=lambda other: other is not launcher)
+        if problems and self._context.launchers.prefer(launcher, self._is_part):
             self._context.post(Notice(f"Using {launcher.name} from now on. {problems[0]}"))
 
     def _send_start(self, bookings: list[Booking]) -> None:

@@ -51,7 +51,7 @@ class Agents:
         """
         here = self._agents.setdefault(node.key, {})
         if kind.software not in here:
-            agent = Agent(self._context, held.job_id, node, kind)
+            agent = Agent(self._context, held, node, kind)
             agent.end_at(held.ends_at)
             task = self._tasks.start(self._run(agent, node.key, kind.software, early))
             here[kind.software] = agent, task
@@ -114,7 +114,7 @@ class Agents:
         shell = script.agent_shell(context.settings, software)
         launches = "\n# or else\n".join(
             shlex.join(launcher.argv("JOB", node, shell, software.uses_gpus))
-            for launcher in context.launchers
+            for launcher in context.launchers.chosen
         )
         return (
             f"# On each of its nodes:\n{launches}\n\n"

@@ -1,7 +1,7 @@
 """Launchers: the ways to run a command on a node of an allocation."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from ..model.ledger import Node, NodeKey
@@ -10,6 +10,7 @@ from ..shell.local import LocalShell
 from ..shell.ssh import SshShell
 from ..slurm.client import SlurmClient
 from ..slurm.options import gres
+from .script import WRONG_JOB
 
 # As little as an ssh login starts with, so that workers do not depend on the launcher.
 _LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "PATH", "LANG")
@@ -96,3 +97,29 @@ class LocalLauncher:
 
     async def forget(self, node: NodeKey) -> None:
         pass
+
+
+class Launchers:
+    """The order in which to try them. The last to work is first, for whole nodes and for parts."""
+
+    def __init__(self, chosen: Sequence[Launcher], spare: Launcher | None = None) -> None:
+        """`spare` was not chosen, and is for a login that lands in another of the user's jobs."""
+        self.chosen, self._spare = list(chosen), spare
+        # Where jobs share a node, an ssh login lands in the newest, or in none.
+        self._order = {
+            False: list(chosen),
+            True: sorted(chosen, key=lambda one: one.name != "srun"),
+        }
+
+    def to_try(self, is_part: bool, problems: Sequence[str]) -> Iterator[Launcher]:
+        """`problems` grows as each fails."""
+        yield from list(self._order[is_part])
+        if self._spare and is_part and WRONG_JOB in problems[-1]:
+            yield self._spare
+
+    def prefer(self, launcher: Launcher, is_part: bool) -> bool:
+        """Whether that changes the order."""
+        order = self._order[is_part]
+        changes = launcher in order[1:]
+        order.sort(key=lambda other: other is not launcher)
+        return changes

@@ -22,6 +22,7 @@ from . import apptainer, job_start
 # Exit statuses. The first means that another launcher may do better.
 WRONG_PLACE = 97
 NO_INTERPRETER = 127
+WRONG_JOB = "The login landed in job"
 PROLOGUE_FAILED = "A command of job_script_prologue failed."
 
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
@@ -99,7 +100,7 @@ def pull_script(settings: Settings, image: str) -> str:
 def _check_job(job_id: str) -> str:
     # Where ssh logins are adopted, they land in the user's newest job on the node.
     message = (
-        f"The login landed in job $SLURM_JOB_ID, not {job_id}. "
+        f"{WRONG_JOB} $SLURM_JOB_ID, not {job_id}. "
         "Where your jobs share a node, only srun can choose between them."
     )
     return (

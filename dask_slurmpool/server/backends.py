@@ -9,7 +9,7 @@ from distributed.security import Security
 
 from ..launch.agent import LaunchContext
 from ..launch.agents import Agents
-from ..launch.launchers import Launcher, LocalLauncher, SrunLauncher, SshLauncher
+from ..launch.launchers import Launchers, LocalLauncher, SrunLauncher, SshLauncher
 from ..launch.logs import Logs
 from ..model.driver import Driver
 from ..model.events import Post
@@ -100,23 +100,20 @@ class Backends:
             )
 
 
-def _site_and_launchers(
-    settings: Settings, leases: LeaseServer
-) -> tuple[Site, list[Launcher], Shell]:
-    """The site, its launchers in the order to try them, and a shell on its login host."""
+def _site_and_launchers(settings: Settings, leases: LeaseServer) -> tuple[Site, Launchers, Shell]:
+    """The site, its launchers, and a shell on its login host."""
     if settings.site == "local":
-        return LocalSite(), [LocalLauncher()], LocalShell()
+        return LocalSite(), Launchers([LocalLauncher()]), LocalShell()
     host, options = address(settings.site or "")
     # A login must outlast any network cut that its job does.
     keepalive = keepalive_for(settings.lease_timeout + RETRANSMIT_DELAY)
     if settings.site and settings.over_rest:
         options.pop("port", None)
         site = RestSite(RestClient(settings.site, settings.token), settings)
-        return site, [SshLauncher(None, **options, **keepalive)], LocalShell()
+        return site, Launchers([SshLauncher(None, **options, **keepalive)]), LocalShell()
     login = SshShell([host], **options, **keepalive) if host else None
     slurm = SlurmClient(login or LocalShell(), settings)
-    launchers: list[Launcher] = [SshLauncher(login, **keepalive), SrunLauncher(slurm)]
-    if settings.exclusive is False:
-        launchers.reverse()  # where jobs share a node, an ssh login lands in the newest
-    chosen = [launcher for launcher in launchers if settings.launcher in ("auto", launcher.name)]
-    return CommandSite(slurm, settings, leases), chosen, slurm.shell
+    ssh, srun = SshLauncher(login, **keepalive), SrunLauncher(slurm)
+    chosen = [one for one in (ssh, srun) if settings.launcher in ("auto", one.name)]
+    launchers = Launchers(chosen, spare=None if srun in chosen else srun)
+    return CommandSite(slurm, settings, leases), launchers, slurm.shell

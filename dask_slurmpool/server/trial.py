@@ -29,7 +29,9 @@ class Trial:
     def __init__(self, backends: Backends, granted: JobGranted) -> None:
         self.job_id, self.node = granted.job_id, granted.nodes[0]
         self.route = backends.leases.routes[0]  # at which the node found this host
-        self._launchers = {launcher.name: launcher for launcher in backends.context.launchers}
+        self._launchers = {
+            launcher.name: launcher for launcher in backends.context.launchers.chosen
+        }
         self.launchers = list(self._launchers)
         self._site = backends.site
 

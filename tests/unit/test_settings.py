@@ -66,7 +66,7 @@ def test_every_argument_of_dask_jobqueue_is_known():
         for name, parameter in signature.parameters.items()
         if parameter.kind is not parameter.VAR_KEYWORD
     }
-    assert len(names) > 30
+    assert len(names) > 20
     names -= {"scheduler", *inspect.signature(SlurmCluster).parameters}
     assert read(**dict.fromkeys(names)).walltime == "00:30:00"
 

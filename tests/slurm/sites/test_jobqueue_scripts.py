@@ -79,7 +79,6 @@ def test_an_adaptive_cluster_with_worker_lifetimes_and_skipped_directives():
         walltime="01:00:00",
         cores=4,
         memory="4gb",
-        exclusive=True,
         job_directives_skip=["--mem", "another-string"],
         worker_extra_args=["--lifetime", "55m", "--lifetime-stagger", "4m"],
     ) as cluster:
