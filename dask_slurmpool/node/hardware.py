@@ -74,9 +74,11 @@ def _cpu_limits() -> Iterator[int]:
 
 
 def _memory_limits() -> Iterator[int]:
+    # All of the node's memory is no limit either. Slurm 20.11 writes that, rounded, at most.
+    whole = psutil.virtual_memory().total - 2**20
     for folder in _cgroups("memory"):
         for word in _words(folder, "memory.max", "memory.limit_in_bytes"):
-            if word.isdigit() and int(word) < 2**60:  # cgroup v1 writes "none" as a huge number
+            if word.isdigit() and int(word) < whole:
                 yield int(word)
 
 

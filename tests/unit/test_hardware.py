@@ -149,6 +149,12 @@ def test_the_tightest_limit_of_any_enclosing_cgroup_counts(write, monkeypatch, f
     assert [hardware.measure()[name] for name in ("cores", "memory")] == [3, 5000]
 
 
+def test_a_limit_of_all_the_nodes_memory_is_none(write):
+    write("proc/self/cgroup", "0::/job\n")
+    write("sys/fs/cgroup/job/memory.max", str(hardware.measure()["total_memory"] // 2**20 * 2**20))
+    assert hardware.measure()["memory"] is None
+
+
 @pytest.mark.parametrize(("mask", "cores"), [({2, 3}, 2), ({0, 1, 2, 3}, None)])
 def test_the_affinity_mask_is_a_limit_only_if_it_leaves_cpus_out(monkeypatch, mask, cores):
     monkeypatch.setattr(hardware, "_mask", lambda: mask)
