@@ -132,8 +132,7 @@ def _usable(cpus: int, per_core: int, threads: int) -> int:
 def _granted_gpus(share: Share, asked: Asked, facts: NodeFacts) -> list[Gpu]:
     installed = gpus(facts.gres)
     # A job's record may leave out devices that it does not consume.
-    shared = [gpu for gpu in installed if not gpu.consumed] if installed else gpus(asked.gres)
-    devices = gpus(share.gres) or shared[: len(gpus(asked.gres))]
+    devices = gpus(share.gres) or gpus(asked.gres)
     types = {gpu.type for gpu in installed}
 
     def type_of(gpu: Gpu) -> str | None:

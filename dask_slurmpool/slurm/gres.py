@@ -7,7 +7,6 @@ from typing import NamedTuple
 from ClusterShell.RangeSet import RangeSet
 
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu((?:[:=][^:=(,]+)*)((?:\([^)]*\))*)(?=,|$)")
-_NOT_CONSUMED = "no_consume"
 
 
 class Gpu(NamedTuple):
@@ -15,16 +14,13 @@ class Gpu(NamedTuple):
 
     type: str | None
     id: int | None = None  # Slurm's index on the node, where it is given
-    consumed: bool = True  # if not, any number of jobs can have it at once
 
 
 def gpus(gres: str) -> list[Gpu]:
     """In the order of their indices, which is that of CUDA_VISIBLE_DEVICES."""
     found: list[Gpu] = []
     for fields, detail in _GPUS.findall(gres):
-        words = re.split("[:=]", fields)[1:]
-        consumed = _NOT_CONSUMED not in words
-        words = [word for word in words if word != _NOT_CONSUMED]
+        words = [word for word in re.split("[:=]", fields)[1:] if word != "no_consume"]
         counted = re.search(r"\(CNT:(\d+)", detail)
         listed = re.search(r"\(IDX:([\d,-]+)\)", detail)
         indices = list(RangeSet(listed[1]).intiter()) if listed else []
@@ -36,5 +32,5 @@ def gpus(gres: str) -> list[Gpu]:
         gpu_type = words[0] if words else None
         # A job's count is zero for devices that it does not consume, so the indices come first.
         ids: Sequence[int | None] = indices or [None] * number
-        found += [Gpu(gpu_type, index, consumed) for index in ids]
+        found += [Gpu(gpu_type, index) for index in ids]
     return sorted(found, key=lambda gpu: gpu.id or 0)

@@ -45,13 +45,16 @@ def grant(job: Json, nodes: Mapping[str, Json], now: float) -> Grant:
     )
     shares = list(_shares(job["job_resources"], names))
     all_cores = sum(cores for _, _, cores, _ in shares)
+    # Slurm 20.11 leaves the threads that a job does not use out of each node's CPUs.
+    listed = sum(cpus for _, cpus, _, _ in shares)
+    scale = max(1, _finite(job["cpus"]) // listed) if asked.threads_per_core and listed else 1
     granted = []
     for name, cpus, cores, memory in shares:
         node = nodes.get(name, {})
         addresses = tuple(filter(None, (node.get("hostname"), node.get("address"))))
         facts = _facts(node)._replace(addresses=addresses)
         cpus = cpus or cores * (facts.cpus_per_core or max(1, _finite(job["cpus"]) // all_cores))
-        share = Share(cpus, memory, gres.get(name) or "", cores)
+        share = Share(cpus * scale, memory, gres.get(name) or "", cores)
         granted.append(capacity.granted_node(name, share, asked, facts))
     walltime = _number(job.get("time_limit")) * 60 or math.inf
     return Grant(tuple(granted), walltime, _time_left(job, now))
