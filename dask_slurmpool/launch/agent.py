@@ -69,12 +69,8 @@ class Agent:
 
     def __init__(self, context: LaunchContext, held: Held, node: Node, kind: Kind) -> None:
         """It is named after `kind`, and also serves others that have the same software."""
-        self._context, self._job_id, self._node, self._software = (
-            context,
-            job_id,
-            node,
-            kind.software,
-        )
+        self._context, self._job_id = context, held.job_id
+        self._node, self._software = node, kind.software
         self.name = f"agent {node.name} {held.job_id} {kind.name}"
         self._is_part = bool(held.request and not held.request.whole and not node.whole)
         self.workers: dict[str, Booking] = {}

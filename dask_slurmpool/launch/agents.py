@@ -150,5 +150,5 @@ class Agents:
 
     async def _disconnect(self, node: NodeKey, agents: list[asyncio.Task[None]]) -> None:
         await asyncio.gather(*agents, return_exceptions=True)
-        for launcher in self._context.launchers:
+        for launcher in self._context.launchers.chosen:
             await launcher.forget(node)

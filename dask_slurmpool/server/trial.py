@@ -41,7 +41,7 @@ class Trial:
             offer(kind, await self._site.survey(kind))
 
     def holds(self, kind: Kind) -> bool:
-        return suits(kind, capacity_of(self.node), self.node.gpu_types)
+        return suits(kind, capacity_of(self.node, None), self.node.gpu_types)
 
     async def run(self, launcher: str, settings: Settings, script: str) -> Reply:
         """Run a script in a login shell on the node. A failed launch has the status 255."""
