@@ -9,6 +9,8 @@ setup_awkward_host() {
 configure_awkward_slurm() {
     grep -hv ^DefMemPerCPU= etc/slurm.conf etc/awkward/main.conf >/etc/slurm/slurm.conf
     install -m 644 etc/awkward/gres.conf /etc/slurm/
+    # With no RealMemory, this would hold every step to Slurm's minimum of 30 MB.
+    if [ "$HOSTNAME" = node07 ]; then sed -i /^ConstrainRAMSpace/d /etc/slurm/cgroup.conf; fi
 }
 
 # As many sites build it: the program finds libpython only through LD_LIBRARY_PATH.
