@@ -120,7 +120,10 @@ class RestClient:
         try:
             for self.version in VERSIONS:
                 if (await self._fetch("GET", "ping", None, await self._valid_token()))[0] != 404:
-                    await self.call("GET", "partitions")  # a ping does not check the token
+                    try:
+                        await self.call("GET", "partitions")  # a ping does not check the token
+                    except Rejected:  # they may be private
+                        await self.call("GET", "diag")
                     self._warned = False
                     return
         except Rejected as error:
