@@ -10,6 +10,7 @@ logger = logging.getLogger(__package__)
 _LONGEST = 20_000
 _SECRETS = {
     re.compile(r"lease-[0-9a-f]{16}"): "lease-...",
+    re.compile(r"--export=\S+"): "--export=...",
     re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*"): "...",  # a JWT
     # Slurm shows how a job was submitted, which for salloc includes the lease's script.
     re.compile(r"^( *(?:Command|SubmitLine)=).*?(?=^ +WorkDir=|\Z)", re.M | re.S): r"\1...\n",

@@ -408,7 +408,7 @@ class Work:
     def remove_leftovers(self):
         pass
 
-    def suspend_worker_ttl(self, seconds):
+    def keep_connections(self, seconds):
         pass
 
     def blame(self, names, what):

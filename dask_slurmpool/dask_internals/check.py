@@ -13,7 +13,8 @@ from ..errors import SlurmPoolError
 # Attributes of modules and classes. Those that `__init__` sets are found in its code.
 PARTS = {
     "distributed.scheduler:Scheduler": (
-        "_ongoing_background_tasks aliases allowed_failures check_worker_ttl client_releases_keys "
+        "_comms _ongoing_background_tasks aliases allowed_failures check_worker_ttl "
+        "client_releases_keys "
         "clients contact_address extensions get_comm_cost handle_worker_status_change handlers "
         "host_info idle listen_address periodic_callbacks plugins remove_worker "
         "request_acquire_replicas resources restart_workers rpc running stream_comms tasks "

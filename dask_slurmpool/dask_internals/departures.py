@@ -15,7 +15,7 @@ from ..model.sizes import count
 REMEMBERED = 20_000
 _SWEEP_SECONDS = 2
 # The scheduler often loses a worker before the pool knows why.
-_CAUSE_SECONDS = 1
+_CAUSE_SECONDS = 2.5
 _CONSEQUENCES = {
     "result": "Dask recomputes results.",
     "scattered value": "Scattered values cannot be recomputed.",

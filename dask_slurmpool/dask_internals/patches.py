@@ -7,6 +7,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from distributed import Scheduler
+from distributed.comm import Comm
 from distributed.comm.tcp import TCP
 from distributed.scheduler import TaskState
 
@@ -103,7 +104,16 @@ def defer_worker_ttl(scheduler: Scheduler, suspended: Callable[[], bool]) -> Non
 
 def extend_tcp_timeout(scheduler: Scheduler, address: str, seconds: float) -> None:
     """Dask drops a silent worker's stream after 30 s. The node's lease is to decide that."""
-    comm = scheduler.stream_comms[address].comm
+    _keep_alive(scheduler.stream_comms[address].comm, seconds)
+
+
+def extend_tcp_timeouts(scheduler: Scheduler, seconds: float) -> None:
+    """The same for all that are connected to the scheduler, such as tasks' own clients."""
+    for comm in scheduler._comms:
+        _keep_alive(comm, seconds)
+
+
+def _keep_alive(comm: Comm | None, seconds: float) -> None:
     if isinstance(comm, TCP) and comm.stream and comm.stream.socket:
         with contextlib.suppress(OSError):
             keep_alive(comm.stream.socket, _PROBE_SECONDS, seconds)

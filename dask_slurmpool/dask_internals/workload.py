@@ -1,6 +1,7 @@
 """The scheduler as the pool sees it: what work there is, and how to take workers away from it."""
 
 import asyncio
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -181,7 +182,10 @@ class Workload(SchedulerPlugin):
     def blame(self, names: Collection[str], what: str) -> None:
         self._quarantine.blame(names, what)
 
-    def suspend_worker_ttl(self, seconds: float) -> None:
+    def keep_connections(self, seconds: float) -> None:
+        """The network is down. Keep every connection, and blame no worker for that long after."""
+        if time.monotonic() > self._ttl_from:
+            patches.extend_tcp_timeouts(self._scheduler, self._longest_silence)
         self._ttl_from = time.monotonic() + seconds
 
     def fail(self, kind: str | None, error: SlurmPoolError, spare_general: bool) -> None:
@@ -207,7 +211,8 @@ class Workload(SchedulerPlugin):
         # The scheduler closes next. Until then it would report and redo each worker's work.
         for client, state in list(self._scheduler.clients.items()):
             keys = [task.key for task in state.wants_what]
-            self._scheduler.client_releases_keys(keys, client, "slurmpool-close")
+            with contextlib.suppress(Exception):  # this only spares it work
+                self._scheduler.client_releases_keys(keys, client, "slurmpool-close")
 
     # What the scheduler tells.
 
@@ -262,7 +267,7 @@ class Workload(SchedulerPlugin):
                 del pinned[task]
             elif is_held(task) or task.loose_restrictions or any(map(self._is_there, names)):
                 continue
-            elif not task.host_restrictions and all(map(self._departures.has_left, names)):
+            elif all(map(self._has_left, names)):
                 yield PinnedTask(task.key, names, have_left=True)
             elif not self._offered(needs_of(task)):
                 pinned[task] = now
@@ -270,6 +275,9 @@ class Workload(SchedulerPlugin):
                 del pinned[task]
                 self._runnable.set_aside(task)
                 yield PinnedTask(task.key, names, have_left=False)
+
+    def _has_left(self, name: str) -> bool:
+        return name in self._leaving or name in self._removed or self._departures.has_left(name)
 
     def _is_there(self, name: str) -> bool:
         scheduler = self._scheduler
@@ -331,7 +339,8 @@ class Workload(SchedulerPlugin):
             await asyncio.sleep(_CHORE_SECONDS * (1 + len(self._known) / 1000))
             try:
                 self._holds.fail_due()
-                self._quarantine.advance(lambda task: self._offered(needs_of(task)))
+                others_run = bool(self._runnable.processing)
+                self._quarantine.advance(lambda task: self._offered(needs_of(task)), others_run)
                 for text in self._departures.losses():
                     self._post(DataLost(text))
                 for name in list(self._kinds) if self._scheduler.idle else ():

@@ -5,7 +5,7 @@ import contextlib
 import json
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distributed.comm.addressing import unparse_host_port
@@ -22,6 +22,8 @@ from ..node.protocol import MARK, Booking, encode
 from ..settings.cluster import Settings
 from ..shell.base import LoginRefused, Process, ShellError, copy_lines, framed, lines
 from ..shell.leases import HeldLease, Leases
+from ..slurm.refusals import srun_met_outage
+from ..tasks import Tasks
 from . import apptainer, config, script
 from .launchers import Launcher
 from .logs import Logs
@@ -128,7 +130,15 @@ class Agent:
             )
         except ShellError as error:
             raise _LauncherFailed(error) from error
-        held = context.leases.grant(self._on_lease_dropped, place=self._node.key)
+        tasks = Tasks()
+
+        def on_lease_dropped(node: str, silent: bool) -> None:
+            if silent:
+                context.post(NodeLost(self._node.key, "it stopped answering"))
+            else:  # an srun that cannot hear from Slurm would outlive the agent
+                tasks.start(process.end(grace=_LAST_OUTPUT_SECONDS))
+
+        held = context.leases.grant(on_lease_dropped, place=self._node.key)
         said: deque[str] = deque(maxlen=20)
 
         def log(line: str) -> None:
@@ -171,6 +181,7 @@ class Agent:
             self.end_at(self._ends_at)  # which now only stops the timer
             held.close()
             errors.cancel()
+            await tasks.cancel()
             await process.end(grace=_LAST_OUTPUT_SECONDS)
 
     async def _become_ready(
@@ -236,6 +247,8 @@ class Agent:
             raise _LauncherFailed(words)
         if status == script.NO_INTERPRETER:
             words += "\nCheck `python`."
+        if srun_met_outage(words):
+            return replace(self._fault(words), outage=True)
         definite = (boot.UNUSABLE, script.NO_INTERPRETER, apptainer.NO_IMAGE)
         no_interpreter_in_image = "FATAL" in words and (
             "executable file not found" in words or "stat " in words
@@ -247,7 +260,3 @@ class Agent:
     def _fault(self, words: str, of_kind: bool = False, retryable: bool = True) -> Fault:
         error = LaunchError(f"Workers could not be started on {self._node.name}:\n{words}")
         return Fault(error, of_kind, retryable)
-
-    def _on_lease_dropped(self, node: str, silent: bool) -> None:
-        if silent:
-            self._context.post(NodeLost(self._node.key, "it stopped answering"))

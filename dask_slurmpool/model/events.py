@@ -72,10 +72,11 @@ class JobEnded:
 
 
 @dataclass(frozen=True)
-class JobOutOfMemory:
-    """A job that was lost earlier has this as its final state."""
+class JobFailed:
+    """A job that was lost earlier was ended from within: it ran out of memory, or was killed."""
 
     allocation: int
+    out_of_memory: bool
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ Event = (
     | NodesReady
     | JobRetimed
     | JobEnded
-    | JobOutOfMemory
+    | JobFailed
     | NodeLost
     | WorkerJoined
     | WorkerDisconnected

@@ -15,6 +15,7 @@ class Fault:
     error: SlurmPoolError
     of_kind: bool = False  # another node would most likely do no better
     retryable: bool = True  # the same node may do better next time
+    outage: bool = False  # Slurm could not be reached, which says nothing of the node
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Loss:
     node: NodeKey
     job_id: str | None
     workers: tuple[Worker, ...]
-    cause: Literal["agent", "node", "job", "memory"]
+    cause: Literal["agent", "node", "job", "memory", "failure"]
     at: float
     cleaned: bool = False
 
@@ -57,6 +58,7 @@ class Loss:
             "agent": f"The agent on {self.node.name} ended",
             "node": f"Node {self.node.name} was lost",
             "job": f"Job {self.job_id} ended",
+            "failure": f"Job {self.job_id} failed",
             "memory": f"Job {self.job_id} ran out of memory",
         }[self.cause]
 

@@ -150,7 +150,7 @@ class Cancelling:
 
 @dataclass(frozen=True)
 class Ending:
-    """It was lost, and its final state will tell whether it ran out of memory."""
+    """It was lost, and its final state will tell whether a task may have ended it."""
 
     id: str
     since: float

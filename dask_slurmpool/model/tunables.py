@@ -85,6 +85,8 @@ CLOSE_TIMEOUT = 8.0
 # Launches tried on one node before it is avoided, and the pause after the first.
 LAUNCH_TRIES = 3
 LAUNCH_PAUSE = 0.5
+# The pause after one that failed because Slurm could not be reached.
+OUTAGE_PAUSE = 5.0
 # A kind has failed when more nodes than this, and more than run it well, are avoided.
 BAD_NODES = 2
 AVOID_FOR = 1800.0

@@ -1,17 +1,18 @@
-"""Find the task that kills agents, or runs whole jobs out of memory.
+"""Find the task that kills agents or whole jobs, as by running them out of memory.
 
 Nothing survives to say which task it was, so every task that the lost workers had been given is a
-suspect. After two deaths, suspects are held back, and let go a few at a time, in trials. A task is
-guilty if there is another death while it is the only one in the latest trial.
+suspect. After two deaths, suspects are held back. Once other tasks have run for a while with no
+death, suspects are let go a few at a time, in trials. A task is guilty if there is a death in two
+of its trials in a row, and it was alone in the second.
 """
 
 import heapq
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-# A trial has passed when it has lasted this many times as long as the last death took, and this
-# many seconds more.
+# A trial has passed when it has lasted this many times as long as a death took, and this many
+# seconds more.
 _TRIAL_FACTOR, _TRIAL_SECONDS = 1.5, 1.0
 # Dask's default `allowed-failures`. With fewer deaths, suspects cannot be told apart.
 _LEAST_ALLOWED = 3
@@ -23,38 +24,47 @@ K = TypeVar("K", bound=Hashable)
 class Suspect:
     """What is known against one task."""
 
-    deaths: int = 0  # since it last finished, or another task was found guilty
-    all_deaths: int = 0
-    failed_trials: int = 0
+    deaths: int = 0  # since it last finished
+    failed_trials: int = 0  # in a row
     place: int = 0  # in its worker's order of tasks, at the last death
-    trial: int = 0  # the number of the trial that let it go; 0 if none has
+    let_go: bool = False  # by a trial, since the last death
+    repeats: int = 0  # deaths at which every task had been seen at one before
 
     @property
     def held(self) -> bool:
-        return self.deaths >= 2 and not self.trial
+        return self.deaths >= 2 and not self.let_go
 
-    def cleared(self) -> "Suspect":
-        return Suspect(all_deaths=self.all_deaths)
+    def finished(self) -> "Suspect":
+        return Suspect(repeats=self.repeats)
+
+    def passed(self) -> "Suspect":
+        return replace(self, failed_trials=0)
 
 
 def after_death(
-    known: Mapping[K, Suspect], places: Mapping[K, int], allowed: int
+    known: Mapping[K, Suspect], places: Mapping[K, int], trial: Collection[K], allowed: int
 ) -> tuple[dict[K, Suspect], list[K]]:
-    """What is now known against the tasks in `places`, which were there, and the guilty ones."""
-    allowed = max(allowed, _LEAST_ALLOWED)
-    before = {key: known.get(key, Suspect()) for key in places}
-    latest = max((suspect.trial for suspect in before.values()), default=0)
-    on_trial = {key for key, suspect in before.items() if latest and suspect.trial == latest}
-    after = {
-        key: Suspect(
-            s.deaths + 1, s.all_deaths + 1, s.failed_trials + (key in on_trial), places[key]
+    """What is now known against each task, and the guilty ones.
+
+    The tasks in `places` were there. Those in `trial` were on trial at the time.
+    """
+    allowed, repeat = max(allowed, _LEAST_ALLOWED), places.keys() <= known.keys()
+    after = dict(known)
+    for key, place in places.items():
+        before = known.get(key, Suspect())
+        failed_trials = before.failed_trials + (key in trial)
+        after[key] = Suspect(
+            before.deaths + 1, failed_trials, place, False, before.repeats + repeat
         )
-        for key, s in before.items()
-    }
-    if len(on_trial) == 1 and after[key := on_trial.pop()].deaths > allowed:
-        return after, [key]
+    alone = [key for key in trial if key in places and len(trial) == 1]
+    guilty = [key for key in alone if after[key].failed_trials >= 2 and after[key].deaths > allowed]
     # Tasks that are harmless alone may run a job out of memory together, for ever.
-    return after, [key for key, suspect in after.items() if suspect.all_deaths > 4 * allowed]
+    guilty = guilty or [key for key in places if after[key].repeats > 4 * allowed]
+    if guilty:  # which explains it, so the others go free until the next death
+        after = {key: Suspect(min(1, its.deaths)) for key, its in after.items()} | {
+            key: after[key] for key in guilty
+        }
+    return after, guilty
 
 
 def next_trial(held: Mapping[K, Suspect], passed: int) -> list[K]:
@@ -69,3 +79,8 @@ def next_trial(held: Mapping[K, Suspect], passed: int) -> list[K]:
 
 def trial_length(time_to_death: float) -> float:
     return _TRIAL_FACTOR * time_to_death + _TRIAL_SECONDS
+
+
+def calm_length(trial: float) -> float:
+    """How long tasks that are no suspects must run with no death, before a trial can mean much."""
+    return min(4 * trial, trial + 30)

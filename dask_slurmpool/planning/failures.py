@@ -1,6 +1,6 @@
 """When a failed launch is tried again, when its node is avoided, and when its kind has failed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 from ..errors import SlurmPoolError
@@ -14,6 +14,7 @@ from ..model.tunables import (
     LAUNCH_PAUSE,
     LAUNCH_TRIES,
     MOST_PAUSES,
+    OUTAGE_PAUSE,
 )
 
 
@@ -37,6 +38,8 @@ def after_fault(
 ) -> FailureTracker:
     """A launch has failed on `node`. `nodes` are all that the pool holds."""
     tracker = replace(state.failures, last=fault.error)
+    if fault.outage:
+        return with_backoff(state.failures, node, now, OUTAGE_PAUSE)
     if now < tracker.paused_until:
         return with_backoff(tracker, node, now, tracker.paused_until - now)
     failures = tracker.failures.get(node, 0)
@@ -81,6 +84,12 @@ def paused_or_failed(tracker: FailureTracker, error: SlurmPoolError, now: float)
     return replace(
         tracker, last=error, pauses=tracker.pauses + 1, paused_until=until, avoided_until=avoided
     )
+
+
+def reconsidered(tracker: FailureTracker, held: Container[str]) -> FailureTracker:
+    """After a new target, avoided nodes that are paid for anyway get another try."""
+    avoided = {node: end for node, end in tracker.avoided_until.items() if node not in held}
+    return replace(tracker, avoided_until=avoided)
 
 
 def failed(tracker: FailureTracker, error: SlurmPoolError) -> FailureTracker:

@@ -11,8 +11,8 @@ from ..model import tunables
 from ..model.events import (
     Event,
     JobEnded,
+    JobFailed,
     JobGranted,
-    JobOutOfMemory,
     JobQueued,
     JobRefused,
     JobRetimed,
@@ -92,6 +92,11 @@ def released(job: Job, now: float, *events: Event) -> Step:
     return Step(None, events)  # it does not exist, or is the user's
 
 
+def cancel_at(state: Cancelling) -> float:
+    """A lost job first gets a moment to end by itself, so that its final state tells why."""
+    return state.since + tunables.GRACE * state.lost
+
+
 def after_failed_submission(
     job: Job, prognosis: Prognosis, words: str, granted_before: bool, now: float
 ) -> Step:
@@ -128,8 +133,10 @@ def after_query(job: Job, status: JobStatus | None, asked_at: float) -> Step | F
     if isinstance(state, Cancelling | Ending):
         if not over or (status and status.state == "COMPLETING"):
             return Step(state)
-        out_of_memory = status and status.state == "OUT_OF_MEMORY"
-        return Step(None, [JobOutOfMemory(job.allocation)] if out_of_memory else [])
+        lost = isinstance(state, Ending) or state.lost
+        if lost and status and status.state in ("FAILED", "OUT_OF_MEMORY"):
+            return Step(None, [JobFailed(job.allocation, status.state == "OUT_OF_MEMORY")])
+        return Step(None)
     assert isinstance(state, Queued | Starting | Running)
     if status is None:
         return _ended(job, "Slurm no longer knows it", None, asked_at)

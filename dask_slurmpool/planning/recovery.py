@@ -122,8 +122,8 @@ def _follow_loss(loss: Loss, network: Connectivity, now: float) -> Iterator[Acti
         answered = network.slurm_heard_at >= loss.at
         if age >= (tunables.CRASH_CONFIRMED if answered else tunables.CRASH_UNCONFIRMED):
             yield CloseLoss(loss, blame=True)
-    elif loss.cause == "memory" or age >= tunables.ENDING_TIMEOUT:
-        yield CloseLoss(loss, blame=loss.cause == "memory")
+    elif (from_within := loss.cause in ("memory", "failure")) or age >= tunables.ENDING_TIMEOUT:
+        yield CloseLoss(loss, blame=from_within)
 
 
 def _time_out(

@@ -261,8 +261,8 @@ class JobManager:
                 )
 
     def _poll(self, now: float) -> None:
-        if self._by_state[Cancelling]:
-            self._calls.start("cancel", self._cancels.due, self._cancel)
+        if times := self._cancel_times():
+            self._calls.start("cancel", max(self._cancels.due, min(times.values())), self._cancel)
         if self._jobs or any(at > self.heard_at for at in self._failed.values()):
             self._calls.start("query", self._queries.due, self._query)
         if not self._unknown and not self._by_state[Unanswered]:
@@ -358,7 +358,9 @@ class JobManager:
             self.query_soon(tunables.NEVER_CONFIRMED)
 
     async def _cancel(self) -> None:
-        jobs = {job.allocation: job.id for job in self._in(Cancelling) if job.id}
+        due = (self._jobs[n] for n, at in self._cancel_times().items() if at <= _now())
+        if not (jobs := {job.allocation: job.id for job in due if job.id}):
+            return
         self._cancels.put_off(_now())
         try:
             await self._end_leases(jobs)
@@ -395,6 +397,10 @@ class JobManager:
         await asyncio.gather(self._vacated(), asyncio.wait([query], timeout=tunables.AGENTS_END))
         if self.heard_at >= began:
             await asyncio.gather(*(lease.give_back() for lease in leases))
+
+    def _cancel_times(self) -> dict[int, float]:
+        states = ((job.allocation, job.state) for job in self._in(Cancelling))
+        return {n: steps.cancel_at(state) for n, state in states if isinstance(state, Cancelling)}
 
     def _close_lease(self, allocation: int) -> None:
         if lease := self._leases.pop(allocation, None):

@@ -146,7 +146,7 @@ class Reconciler:
             before, silent_for = state.connectivity, await self._backends.leases.silences()
             state.connectivity = recovery.connectivity(before, silent_for, jobs.heard_at, now)
             if state.connectivity.cut_off:
-                work.suspend_worker_ttl(tunables.RETRANSMIT_DELAY + tunables.RECONNECT_GRACE)
+                work.keep_connections(tunables.RETRANSMIT_DELAY + tunables.RECONNECT_GRACE)
             await self._perform(
                 list(recovery.review_silence(state, before.cut_off, now)), now, pause
             )

@@ -21,6 +21,7 @@ from ..planning.failures import (
     after_refusal,
     failed,
     paused_or_failed,
+    reconsidered,
     with_backoff,
 )
 from ..planning.offers import expectation, granted_too_little, offer, suits, usable
@@ -43,7 +44,9 @@ class StateUpdater:
             debug("Target of kind %r: %s", name, target.workers)
             state.used_at = now
             state.kinds.setdefault(name, KindState(targets.kinds[name]))
-            state.amend_kind(name, lapsed=False, peaks=())
+            held = {key.name for key in self._ledger.nodes}
+            failures = reconsidered(state.kinds[name].failures, held)
+            state.amend_kind(name, lapsed=False, peaks=(), failures=failures)
             if state.kinds[name].failures.error and target.workers:
                 state.kinds[name] = KindState(targets.kinds[name])
 
@@ -67,8 +70,8 @@ class StateUpdater:
                 state.retimed.add(allocation)
             case events.JobEnded():
                 self._job_ended(event, now)
-            case events.JobOutOfMemory(allocation):
-                self._out_of_memory(allocation, now)
+            case events.JobFailed():
+                self._job_failed(event)
             case events.NodeLost(key, why, with_job) if key in ledger.nodes:
                 job_id = ledger.allocations[key.allocation].job_id
                 self._journal.note(f"Lost {key.name} (job {job_id}): {why}.", logging.WARNING)
@@ -108,6 +111,8 @@ class StateUpdater:
             self._state.kinds[kind], fault, node, self._ledger.nodes.values(), now
         )
         self._track(kind, tracker, now)
+        if fault.outage:
+            self._journal.warn(f"The pool will try again. {fault.error}", topic=("outage", kind))
 
     def _node_of(self, worker: str, in_state: State) -> Node | None:
         found = self._ledger.find(worker)
@@ -189,11 +194,11 @@ class StateUpdater:
         losses[:] = [loss for loss in losses if loss not in earlier]
         losses.append(Loss(node.key, job_id, workers, cause, now))
 
-    def _out_of_memory(self, allocation: int, now: float) -> None:
+    def _job_failed(self, event: events.JobFailed) -> None:
         losses = self._state.losses
         for index, loss in enumerate(losses):
-            if loss.node.allocation == allocation:
-                losses[index] = replace(loss, cause="memory", at=now)
+            if loss.node.allocation == event.allocation:
+                losses[index] = replace(loss, cause="memory" if event.out_of_memory else "failure")
 
     def remove_workers(self, names: Sequence[str], fault: Fault | None, now: float) -> list[Worker]:
         """Returns those that were not meant to end."""

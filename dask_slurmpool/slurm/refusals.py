@@ -42,3 +42,8 @@ def failed_submission(words: str) -> Unavailable | NotSubmitted:
                 Unavailable(words) if prognosis == "transient" else NotSubmitted(words, prognosis)
             )
     return NotSubmitted(words or "It gave no reason.", "unknown")
+
+
+def srun_met_outage(output: str) -> bool:
+    errors = "\n".join(re.findall(r"^srun: error: .*", output, re.MULTILINE))
+    return isinstance(failed_submission(errors), Unavailable)

@@ -31,12 +31,15 @@ def lease_step(lease: str, nodes: int, settings: Settings) -> list[str]:
     """salloc's command. A killed salloc releases nothing, so the nodes must cancel the job."""
     scancel = shlex.join(settings.command("scancel"))
     quiet = ">/dev/null 2>&1"  # with srun gone, a wrapper that printed would die of it
+    # A lease that was killed fails the job, which tells the pool that a task may have done it.
+    exit_unless_lost = "status=$?; ((status == 0 || status > 128)) && exit $status"
+    cancel = f'until {scancel} "$SLURM_JOB_ID" {quiet}; do sleep 5; done'
     return [
         *settings.command("srun"),
         *(f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--job-name=lease"),
         *("--overlap", "--mem=0", "--gres=none", "--mpi=none", "--input=none", "--export=ALL"),
         *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
-        *("bash", "-c", f'{lease} ||\nuntil {scancel} "$SLURM_JOB_ID" {quiet}; do sleep 5; done'),
+        *("bash", "-c", f"{lease}\n{exit_unless_lost}\n{cancel}"),
     ]
 
 

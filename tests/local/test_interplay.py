@@ -160,3 +160,13 @@ def test_adapt_covers_later_kinds_until_it_is_stopped_and_scale_overrides_it(mak
 def test_a_minimum_past_the_limit_on_workers_is_refused(make, bound):
     with pytest.raises(SettingsError, match="200,000 at most"):
         make(site="local")[0].adapt(**bound)
+
+
+def test_a_task_that_names_a_worker_that_has_left_by_its_name_says_so(pair):
+    cluster, client = pair
+    before = {worker.name for worker in cluster.ledger.workers}
+    cluster.scale(1)
+    eventually(lambda: len(cluster.ledger.workers) == 1)
+    (gone,) = before - {worker.name for worker in cluster.ledger.workers}
+    with pytest.raises(NoRoomError, match=f"only on {gone}, which has left"):
+        client.submit(abs, 1, workers=gone).result()

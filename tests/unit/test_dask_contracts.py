@@ -35,7 +35,7 @@ from distributed.protocol.serialize import ToPickle
 from dask_slurmpool import SlurmCluster
 from dask_slurmpool.dask_internals.demand import awaited_by_tasks
 from dask_slurmpool.dask_internals.holds import Holds, fail
-from dask_slurmpool.dask_internals.patches import extend_tcp_timeout
+from dask_slurmpool.dask_internals.patches import extend_tcp_timeout, extend_tcp_timeouts
 from dask_slurmpool.node.keys import hardened
 from dask_slurmpool.server.keys import make_keys
 
@@ -288,6 +288,8 @@ async def test_a_workers_stream_has_a_socket_by_the_time_that_it_runs(dask_):
     extend_tcp_timeout(scheduler, worker.address, 321)
     connection = scheduler.stream_comms[worker.address].comm.stream.socket
     assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 321_000
+    extend_tcp_timeouts(scheduler, 123)
+    assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 123_000
 
 
 async def test_a_tasks_own_client_is_known_by_its_name():

@@ -1,5 +1,6 @@
 """Lost allocations, nodes, agents and workers are replaced, and the right task is blamed."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -206,3 +207,40 @@ def test_a_worker_that_is_stuck_starting_is_replaced_alone(make):
     )
     cluster.wait_for_workers(3, timeout=60)
     assert running(cluster) == {"default-1", "default-3", "default-4"}
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("options", [{}, {"resources": {"default": 1}}], ids=["queued", "assigned"])
+def test_of_many_tasks_only_those_that_kill_agents_fail(make, options):
+    _, client = make(n_workers=4)
+
+    def sweep(number):
+        time.sleep(0.2)
+        if number % 5 == 4:
+            psutil.Process().parent().kill()
+            time.sleep(60)
+
+    healthy = client.map(lambda _: Event("go").wait(), range(2), priority=1, **options)
+    tasks = client.map(sweep, range(20), **options)
+    eventually(lambda: all(task.done() for task in tasks), 500)
+    assert [n for n, task in enumerate(tasks) if task.status == "error"] == [4, 9, 14, 19]
+    Event("go").set()
+    assert client.gather(healthy) == [True, True]
+
+
+@pytest.mark.parametrize("submit", ["salloc", pytest.param("sbatch", marks=pytest.mark.long)])
+def test_a_task_that_kills_its_jobs_lease_too_fails(make, submit):
+    _, client = make(n_workers=1, submit=submit, launcher="srun")
+
+    def kill_every_python():
+        job = f"/job_{os.environ['SLURM_JOB_ID']}/"
+        for process in psutil.process_iter(["name"]):
+            with contextlib.suppress(OSError, psutil.Error):
+                ours = job in Path(f"/proc/{process.pid}/cgroup").read_text()
+                if ours and "python" in process.info["name"] and process.pid != os.getpid():
+                    process.kill()
+        time.sleep(60)
+
+    with pytest.raises(SlurmPoolError, match=r"Job \d+ failed while task 'kill_every_python"):
+        client.submit(kill_every_python).result()

@@ -1,11 +1,12 @@
 """Outages of munge, of the network and of submissions cost no work and no data."""
 
+import os
 import shutil
 import time
 
 import psutil
 import pytest
-from distributed import Event, get_worker, wait
+from distributed import Event, get_worker, wait, worker_client
 from docker_slurm import as_root, driver_cut_off, munge_down, partition_drained, qos_limit
 from support import eventually, live_jobs, queue, running, sh, told
 
@@ -148,3 +149,38 @@ def test_closing_while_munge_is_down_leaves_no_process_and_no_running_job(make, 
         listing = "squeue --noheader --nodelist=node01 --states=RUNNING"
         eventually(lambda: not as_root("controller", listing), 15)
     eventually(lambda: not ours() and sorted(job.id for job in live_jobs()) == sorted(theirs))
+
+
+@long
+def test_agents_die_and_start_through_srun_while_munge_is_down(make):
+    kinds = {name: {"cores": 1, "memory": "1GiB", "env": {"KIND": name}} for name in "ab"}
+    cluster, client = make(kinds=kinds, launcher="srun", max_nodes=1, exclusive=True, n_workers=1)
+    cluster.wait_for_workers(1)
+    (node,), (pid,), jobs = cluster.ledger.nodes, client.run(os.getppid).values(), live_jobs()
+    with munge_down():
+        as_root(node.name, f"kill -KILL {pid}")
+        cluster.scale(1, kind="b")
+        task = client.submit(abs, -1, resources={"b": 1})
+        eventually(lambda: told(cluster, "The agent on"), what=lambda: cluster.ledger)
+        began = cluster.ledger.now
+        eventually(lambda: cluster.ledger.now > began + 25)
+    cluster.wait_for_workers(2, timeout=30)
+    assert (task.result(), live_jobs()) == (1, jobs)
+
+
+@long
+@pytest.mark.timeout(400)
+def test_a_tasks_own_client_survives_a_cut_of_the_drivers_host(make):
+    _, client = make(n_workers=1)
+
+    def parent():
+        with worker_client() as inner:
+            first = inner.submit(abs, -1).result()
+            Event("begun", inner).set()
+            return first + inner.submit(lambda: time.sleep(20) or 1).result()
+
+    task = client.submit(parent)
+    Event("begun").wait()
+    with driver_cut_off():
+        time.sleep(60)  # the passing of time is what is tested
+    assert task.result() == 2
