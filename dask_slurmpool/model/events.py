@@ -80,10 +80,11 @@ class JobEnded:
 
 
 @dataclass(frozen=True)
-class JobOutOfMemory:
-    """A job that was lost earlier has this as its final state."""
+class JobFailed:
+    """A job that was lost earlier was ended from within: it ran out of memory, or was killed."""
 
     allocation: int
+    out_of_memory: bool
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,7 @@ Event = (
     | NodesReady
     | JobRetimed
     | JobEnded
-    | JobOutOfMemory
+    | JobFailed
     | NodeLost
     | NodeMeasured
     | WorkerJoined
