@@ -41,7 +41,7 @@ _open_clusters: "weakref.WeakSet[SlurmCluster]" = weakref.WeakSet()
 
 
 class SlurmCluster(JobQueueBase):
-    """A Dask cluster on a pool of Slurm nodes, which it takes whole and gives back when empty.
+    """A Dask cluster on a pool of Slurm nodes, which it takes whole or in part and gives back.
 
     It takes the arguments of `dask_jobqueue.SLURMCluster`, the fields of `WorkerKind` as defaults
     for every kind, and those below. Each can also be set under `jobqueue.slurmpool` in Dask's
@@ -60,7 +60,8 @@ class SlurmCluster(JobQueueBase):
     lease_timeout
         How soon an allocation ends itself once the driver's host is gone.
     exclusive
-        False asks for part of a node: one job for each group of `processes` workers.
+        "auto" takes a whole node only where workers fill most of it. True always does, and False
+        asks for one job for each group of `processes` workers.
     launcher, submit
         "ssh", "srun" or "auto"; "salloc", "sbatch" or "auto".
     site

@@ -74,7 +74,7 @@ class Agent:
         self._context, self._job_id = context, held.job_id
         self._node, self._software = node, kind.software
         self.name = f"agent {node.name} {held.job_id} {kind.name}"
-        self._is_part = bool(held.request and not held.request.whole and not node.whole)
+        self._is_part = bool(held.request and not held.request.whole)
         self.workers: dict[str, Booking] = {}
         self._ends_at = math.inf
         self._last_call: asyncio.TimerHandle | None = None
