@@ -71,6 +71,7 @@ class SrunLauncher:
             *("--overlap", "--mem=0", "--cpu-bind=none"),
             f"--gres={gres(int(node.capacity.gpus), None) if gpus else 'none'}",
             *("--mpi=none", "--job-name=agent", "--chdir=/", "--quiet"),
+            "--propagate=NONE",  # the agent's script raises the limits that workers are to have
             f"--export={','.join(_LOGIN_VARIABLES)},SLURM_CONF",
             *argv,
         )

@@ -47,6 +47,7 @@ class KindState:
     split_until: float = 0  # a request has been split, so new ones are fitted to the vacancies
     small_until: float = 0  # a large request has been refused, so new ones are for one group
     whole_refused: bool = False
+    target_at: float = -math.inf  # when its target was last set
     peaks: Peaks = ()
     lapsed: bool = False  # its nodes are running out, and are not to be renewed
 

@@ -139,6 +139,7 @@ class Shape:
     mode: Literal["whole", "groups", "auto"] = "whole"
     # The rest are for "auto".
     whole_allowed: bool = True
+    parts_wait: bool = False  # the next call of `scale` may make a whole node pay
     small: bool = False  # no request is for more than a group
     vacancies: tuple[Size, ...] | None = None  # to fit requests to; none takes any room to be free
     shares_nodes: bool = True

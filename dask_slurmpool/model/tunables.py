@@ -110,6 +110,8 @@ CUT_OFFS = 3
 # its workers are adaptive and their tasks may take longer than that.
 WHOLE_NODE_SHARE = 0.75
 OVERSIZED_FOR = 15.0
+# No part is asked for until the targets have stood this long: calls of `scale` often come together.
+TARGETS_SETTLE = 0.05
 # A queued request is split after this long if no room is free, since a node may be about to be; and
 # after the longer time, one pass of Slurm's backfill, if room for it is free and it still waits.
 SPLIT_IF_FULL = 3.0

@@ -189,13 +189,13 @@ class Growth:
             ]
             if one_by_one and queued:
                 continue
-            parts_queued = not shape.shares_nodes and any(not request.whole for request in queued)
+            no_part = shape.parts_wait or not (shape.shares_nodes or all(r.whole for r in queued))
             while self._to_provision[want.kind.name] > 0 and not self._capped(want):
                 if shape.mode == "auto":
                     request, vacancy = self._flexible_request(wants, vacancies, missing)
                 else:
                     request, vacancy = self._fixed_request(want, offer), None
-                if parts_queued and not request.whole:
+                if no_part and not request.whole:
                     break
                 rooms = [Room(request.expected, request) for _ in range(request.nodes)]
                 if not [taken for room in rooms for taken in room.take(wants, self._to_provision)]:
@@ -205,7 +205,7 @@ class Growth:
                 self._nodes += request.nodes * request.portion
                 shares = (request.expected.minus(r.free).share_of(request.expected) for r in rooms)
                 yield SubmitJob(request, sum(shares) / request.nodes, vacancy)
-                parts_queued |= not shape.shares_nodes and not request.whole
+                no_part |= not shape.shares_nodes and not request.whole
                 if one_by_one:
                     break
 

@@ -35,6 +35,7 @@ def shape_of(state: KindState, config: PoolConfig, now: float) -> Shape:
     return Shape(
         "auto",
         whole_allowed=not state.whole_refused and bool(state.offer and state.offer.names),
+        parts_wait=now - state.target_at < tunables.TARGETS_SETTLE,
         small=now < state.small_until,
         vacancies=state.vacancies.free if now < state.split_until else None,
         shares_nodes=config.shares_nodes,

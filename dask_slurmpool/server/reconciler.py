@@ -109,6 +109,8 @@ class Reconciler:
 
     async def _round(self, now: float) -> None:
         state, inbox, pause = self._state, self._inbox, Yielder()
+        if inbox.targets is not state.targets:
+            asyncio.get_running_loop().call_later(1.1 * tunables.TARGETS_SETTLE, inbox.wake)
         self._updater.follow(inbox.targets, now)
         await self._perform([inbox.events.popleft() for _ in range(len(inbox.events))], now, pause)
         await self._recover(now, pause)

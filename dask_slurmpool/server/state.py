@@ -54,9 +54,9 @@ class StateUpdater:
             state.kinds.setdefault(name, KindState(targets.kinds[name]))
             held = {key.name for key in self._ledger.nodes}
             failures = reconsidered(state.kinds[name].failures, held)
-            state.amend_kind(name, lapsed=False, peaks=(), failures=failures)
+            state.amend_kind(name, lapsed=False, peaks=(), failures=failures, target_at=now)
             if state.kinds[name].failures.error and target.workers:
-                state.kinds[name] = KindState(targets.kinds[name])
+                state.kinds[name] = KindState(targets.kinds[name], target_at=now)
 
     def apply(self, event: Event, now: float) -> None:
         state, ledger = self._state, self._ledger

@@ -8,7 +8,7 @@ import dask
 import pytest
 import yaml
 from distributed import Client, get_worker
-from support import IMAGES, eventually, live_jobs, running, sh
+from support import IMAGES, eventually, live_jobs, running, sh, told
 
 from dask_slurmpool import SLURMCluster
 
@@ -88,7 +88,7 @@ def test_an_adaptive_cluster_with_worker_lifetimes_and_skipped_directives():
                 55 * 60, abs=4 * 60
             )
         assert "--mem" not in cluster.job_header
-        assert "mem=8000M" in sh("scontrol", "show", "job", live_jobs()[0].id)
+        assert told(cluster, "could not ask for memory, and has only 1 core, 500.00 MiB")
 
 
 def test_a_sites_jobqueue_yaml_is_all_that_is_needed():

@@ -225,7 +225,9 @@ async def test_more_sessions_than_sshd_allows_on_a_connection_all_run_on_few(hom
 
 def test_more_workers_than_sshd_allows_sessions_start_at_once_over_one_connection(make):
     kinds = {name: WorkerKind(cores=1, memory="500MB", env={"K": name}) for name in "ab"}
-    cluster, _ = make(kinds=kinds, launcher="ssh", job_extra_directives=["-w node01"])
+    cluster, _ = make(
+        kinds=kinds, launcher="ssh", exclusive=True, job_extra_directives=["-w node01"]
+    )
     cluster.scale(8, kind="a")
     cluster.scale(8, kind="b")
     cluster.wait_for_workers(16, timeout=120)
@@ -236,7 +238,7 @@ def test_more_workers_than_sshd_allows_sessions_start_at_once_over_one_connectio
 
 def test_a_node_that_would_prompt_is_reached_by_srun(make, home):
     (home / "config").write_text(NO_KNOWN_HOSTS)
-    cluster, _ = make()
+    cluster, _ = make(exclusive=True)
     cluster.scale(1)
     cluster.wait_for_workers(1, timeout=60)
     assert told(cluster, "so ssh would ask")

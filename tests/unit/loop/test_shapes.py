@@ -38,7 +38,9 @@ def test_a_whole_node_is_taken_only_for_three_quarters_of_its_cores(shared, work
 def test_workers_of_all_kinds_count_together_and_share_a_part(shared):
     for small, jobs in (2, [10]), (4, ["whole"]):
         sim = shared()
+        sim.run(1)
         sim.target("small", small)
+        sim.run(0.01)
         sim.target("large", 1)
         sim.run(5)
         assert shapes(sim) == jobs
