@@ -47,7 +47,6 @@ class KindState:
     split_until: float = 0  # a request has been split, so new ones are fitted to the vacancies
     small_until: float = 0  # a large request has been refused, so new ones are for one group
     whole_refused: bool = False
-    target_at: float = -math.inf  # when its target was last set
     peaks: Peaks = ()
     lapsed: bool = False  # its nodes are running out, and are not to be renewed
 
@@ -72,6 +71,7 @@ class PoolState:
     kinds: dict[str, KindState] = field(default_factory=dict)
     connectivity: Connectivity = field(default_factory=Connectivity)
     queue_wait: float = 0  # of the last job granted
+    target_at: float = -math.inf  # when a target was last set
     used_at: float = 0  # when a task last ran, or a target was set
     # Pending allocations whose nodes take logins, and those of them that have agents.
     ready: dict[int, tuple[Held, list[Node]]] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from ..model import tunables
 from ..model.actions import Action, MarkOversized, ReadVacancies, Split
 from ..model.ledger import Holdings, Pending, Request
 from ..model.sizes import Size
-from ..model.state import KindState, PoolConfig, PoolState
+from ..model.state import KindState, PoolState
 from ..model.targets import Load, Shape, WorkerTargets
 from .offers import group_size
 
@@ -25,7 +25,8 @@ _NO_ROOM = re.compile("Resources|Priority|Nodes required for job.*|ReqNodeNotAva
 _SIZE_LIMIT = re.compile(r"(QOS|Assoc)?(Max|Grp)(Cpu|Mem|Node|GRES|Billing|TRES)\w*", re.IGNORECASE)
 
 
-def shape_of(state: KindState, config: PoolConfig, now: float) -> Shape:
+def shape_of(pool: PoolState, kind: str, now: float) -> Shape:
+    state, config = pool.kinds[kind], pool.config
     exclusive = config.exclusive if state.kind.exclusive is None else state.kind.exclusive
     if exclusive is False:
         return Shape("groups")
@@ -35,7 +36,7 @@ def shape_of(state: KindState, config: PoolConfig, now: float) -> Shape:
     return Shape(
         "auto",
         whole_allowed=not state.whole_refused and bool(state.offer and state.offer.names),
-        parts_wait=now - state.target_at < tunables.TARGETS_SETTLE,
+        parts_wait=now - pool.target_at < tunables.TARGETS_SETTLE,
         small=now < state.small_until,
         vacancies=state.vacancies.free if now < state.split_until else None,
         shares_nodes=config.shares_nodes,
@@ -95,7 +96,7 @@ def split_waiting(state: PoolState, holdings: Holdings, now: float) -> Iterator[
             waiting[request.kind.name] += [job] * request.flexible
     for name, jobs in waiting.items():
         kind_state = state.kinds[name]
-        if not jobs or shape_of(kind_state, state.config, now).mode != "auto":
+        if not jobs or shape_of(state, name, now).mode != "auto":
             continue
         read_at, asked_at = kind_state.vacancies.read_at, kind_state.vacancies_asked_at
         known = [job for job in jobs if job.asked_at <= read_at]

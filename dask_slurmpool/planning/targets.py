@@ -8,7 +8,7 @@ from typing import Any
 
 from ..model.kinds import Kind
 from ..model.ledger import Holdings
-from ..model.state import KindState, PoolConfig, PoolState
+from ..model.state import PoolState
 from ..model.targets import UNLIMITED, Demand, Observation, Targets, WorkerTargets
 from ..model.tunables import (
     FILES_PER_NODE,
@@ -30,6 +30,7 @@ def worker_targets(
     config, targets = state.config, state.targets
     found, for_data = {}, _for_data(state, holdings, demand)
     max_nodes = config.max_nodes or MOST_NODES
+    in_parts = {name for name in state.kinds if shape_of(state, name, now).mode == "auto"}
     for target in {target.id: target for target in targets.by_kind.values()}.values():
         followers = [state.kinds[name] for name in targets.followers(target.id)]
         if isinstance(bounds := target.workers, int):
@@ -37,7 +38,6 @@ def worker_targets(
                 found[kind.name] = replace(WorkerTargets.exactly(kind, bounds), max_nodes=max_nodes)
             continue
         settled = _settled(holdings, now - bounds.interval)
-        in_parts = {f.kind.name for f in followers if shape_of(f, config, now).mode == "auto"}
         for want in adapt(bounds, followers, demand, for_data, settled, in_parts, now):
             linger = IDLE_TIMEOUT if config.idle_timeout is None else config.idle_timeout
             want = replace(want, adaptive=True, linger=linger, max_nodes=max_nodes)
@@ -51,7 +51,7 @@ def worker_targets(
                         want, max_nodes=UNBOUNDED_NODES + _fixed_nodes(targets, holdings)
                     )
             found[want.kind.name] = want
-    return [_restrict(found[name], its, config, holdings, now) for name, its in state.kinds.items()]
+    return [_restrict(found[name], state, holdings, now) for name in state.kinds]
 
 
 def within_file_limit(
@@ -109,13 +109,14 @@ def lapsed_kinds(
 
 
 def _restrict(
-    want: WorkerTargets, state: KindState, config: PoolConfig, holdings: Holdings, now: float
+    want: WorkerTargets, pool: PoolState, holdings: Holdings, now: float
 ) -> WorkerTargets:
+    state = pool.kinds[want.kind.name]
     failures = state.failures
     want = replace(
         want,
         offer=state.offer,
-        shape=shape_of(state, config, now),
+        shape=shape_of(pool, want.kind.name, now),
         paused=now < failures.paused_until,
         avoid=failures.avoided(now),
         in_backoff=failures.in_backoff(now),

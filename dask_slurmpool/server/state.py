@@ -50,13 +50,13 @@ class StateUpdater:
             if target is before.by_kind.get(name):
                 continue
             debug("Target of kind %r: %s", name, target.workers)
-            state.used_at = now
+            state.used_at = state.target_at = now
             state.kinds.setdefault(name, KindState(targets.kinds[name]))
             held = {key.name for key in self._ledger.nodes}
             failures = reconsidered(state.kinds[name].failures, held)
-            state.amend_kind(name, lapsed=False, peaks=(), failures=failures, target_at=now)
+            state.amend_kind(name, lapsed=False, peaks=(), failures=failures)
             if state.kinds[name].failures.error and target.workers:
-                state.kinds[name] = KindState(targets.kinds[name], target_at=now)
+                state.kinds[name] = KindState(targets.kinds[name])
 
     def apply(self, event: Event, now: float) -> None:
         state, ledger = self._state, self._ledger
