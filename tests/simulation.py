@@ -203,7 +203,7 @@ class Slurm(Site):
             words = "Requested node configuration is not available"
         whole, size = request.whole or not self.shared, self.sizes[partition]
         if not whole:
-            size = request.expected.plus(Size(memory=OWN_MEMORY))
+            size = request.expected.plus(Size(memory=request.own_memory))
         if size.cores > self.most_cores:
             words = "QOSMaxCpuPerJobLimit"
         if words not in (None, "unconfirmed"):

@@ -9,7 +9,7 @@ import contextlib
 import heapq
 import itertools
 import pickle
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
@@ -24,6 +24,8 @@ STIMULUS = "slurmpool-drain"
 _KEYS_AT_ONCE = 2000
 # Data that has not moved for this long is asked for again, or left behind by a forced removal.
 _STALL_SECONDS = 10
+# Data that moves more slowly than this many bytes a second is taken not to move at all.
+_SLOWEST = 20e6
 
 
 def _hold_back() -> bytes:
@@ -38,7 +40,14 @@ def _hold_back() -> bytes:
     return cloudpickle.dumps(hold_back)  # type: ignore[no-any-return]  # nested, so sent whole
 
 
-_HOLD_BACK = _hold_back()
+def _resume() -> bytes:
+    def resume(dask_worker: Any) -> None:
+        dask_worker.status = type(dask_worker.status).running
+
+    return cloudpickle.dumps(resume)  # type: ignore[no-any-return]
+
+
+_HOLD_BACK, _RESUME = _hold_back(), _resume()
 
 
 def is_irreplaceable(scheduler: Scheduler, worker: WorkerState) -> bool:
@@ -57,28 +66,30 @@ class WorkerDrain:
         scheduler: Scheduler,
         worker: WorkerState,
         recipients: Callable[[], Sequence[WorkerState]],
-        on_stall: Callable[[], None],
+        is_pinned: Callable[[], bool],
     ) -> None:
         """`recipients` are the running workers that its data should go to."""
         self._scheduler, self._worker = scheduler, worker
-        self._recipients, self._on_stall = recipients, on_stall
+        self._recipients, self._is_pinned = recipients, is_pinned
 
-    async def run(self, at_once: bool, deadline: float) -> None:
+    async def run(self, at_once: bool, deadline: float) -> Collection[TaskState]:
+        """Returns the results that would not move, if the worker has gone back to work for them."""
         scheduler, worker = self._scheduler, self._worker
         clock = asyncio.get_running_loop().time
-        async for _ in self._until(
-            lambda: at_once or clock() >= deadline or not is_irreplaceable(scheduler, worker)
-        ):
+        async for _ in self._until(lambda: at_once or clock() >= deadline or not self._is_pinned()):
             pass
         scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
         if not at_once:
             async for _ in self._until(lambda: not worker.processing):
                 await self._give_back_tasks()
-        await self._move_data(at_once)
+        if stuck := await self._move_data(at_once, deadline):
+            await self._run_on_worker(_RESUME)  # or a task that needs them would wait for ever
+            return stuck
         # No await lies between the last look at its data and this.
         await scheduler.remove_worker(
             worker.address, stimulus_id=STIMULUS, expected=True, close=False
         )
+        return ()
 
     async def _until(self, done: Callable[[], bool]) -> AsyncIterator[None]:
         pause = 0.01
@@ -87,12 +98,14 @@ class WorkerDrain:
             await asyncio.sleep(pause)
             pause = min(0.5, pause * 1.5)
 
+    async def _run_on_worker(self, function: bytes) -> Any:
+        rpc = self._scheduler.rpc(self._worker.address)
+        return await rpc.run(function=function, args=pickle.dumps(()), kwargs=pickle.dumps({}))
+
     async def _give_back_tasks(self) -> None:
         scheduler, worker = self._scheduler, self._worker
         with contextlib.suppress(OSError):  # if it has died, the scheduler is about to notice
-            reply = await scheduler.rpc(worker.address).run(
-                function=_HOLD_BACK, args=pickle.dumps(()), kwargs=pickle.dumps({})
-            )
+            reply = await self._run_on_worker(_HOLD_BACK)
             unstarted = deserialize(reply["result"].header, reply["result"].frames)
             for batch in _batches(iter(unstarted)):
                 # A worker that was paused may have said "running" since.
@@ -102,7 +115,7 @@ class WorkerDrain:
                 scheduler.transitions(back, STIMULUS)  # type: ignore[arg-type]
                 await asyncio.sleep(0)
 
-    async def _move_data(self, at_once: bool) -> None:
+    async def _move_data(self, at_once: bool, deadline: float) -> Collection[TaskState]:
         clock = asyncio.get_running_loop().time
         asked: dict[TaskState, WorkerState] = {}
         moved_at = clock()
@@ -114,16 +127,18 @@ class WorkerDrain:
             }
             if len(waiting) < len(asked):
                 moved_at = clock()
-            asked, stalled = waiting, clock() - moved_at > _STALL_SECONDS
+            allowed = _STALL_SECONDS + max((t.get_nbytes() for t in waiting), default=0) / _SLOWEST
+            asked, stalled = waiting, clock() - moved_at > allowed
             if asked and not stalled:
                 continue
             recipients = self._recipients()
             if at_once and (stalled or not recipients):
-                return
-            if stalled and recipients:
-                self._on_stall()
+                break
+            if stalled and asked and clock() < deadline:
+                return asked
             asked = self._ask(next(_batches(self._only_here())), recipients) if recipients else {}
             moved_at = clock()
+        return ()
 
     def _only_here(self) -> Iterator[TaskState]:
         return filter(self._is_only_here, self._worker.has_what)

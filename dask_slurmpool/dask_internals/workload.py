@@ -19,13 +19,14 @@ from ..errors import SlurmPoolError
 from ..model.events import (
     DataLost,
     DrainFailed,
-    Notice,
+    Event,
     Post,
     TasksRunning,
     WorkerCrashed,
     WorkerDisconnected,
     WorkerDrained,
     WorkerJoined,
+    WorkerKept,
 )
 from ..model.kinds import Kind, kind_name
 from ..model.targets import Batch, Demand, Load, Observation, PinnedTask, SchedulerState
@@ -73,6 +74,7 @@ class Workload(SchedulerPlugin):
         self._leaving: LRU[str, None] = LRU(REMEMBERED)  # names of all that were drained
         self._removed: LRU[str, None] = LRU(REMEMBERED)
         self._last_running: LRU[str, Sequence[str]] = LRU(REMEMBERED)
+        self._immovable: LRU[str, Sequence[Key]] = LRU(REMEMBERED)  # by worker
         self._nudged = False
         self._assigned = 0
         self._ttl_from = 0.0
@@ -131,7 +133,7 @@ class Workload(SchedulerPlugin):
     def load(self, name: str) -> Load:
         if (worker := self._find(name)) is None:
             return Load()
-        pinned = bool(worker.actors) or is_irreplaceable(self._scheduler, worker)
+        pinned = bool(worker.actors) or self._is_pinned(worker)
         return Load(pinned, len(worker.processing), worker.nbytes)
 
     def state_of(self, name: str) -> SchedulerState:
@@ -299,21 +301,28 @@ class Workload(SchedulerPlugin):
             asyncio.get_running_loop().call_later(_NUDGE_SECONDS, wake)
 
     async def _drain(self, name: str, at_once: bool, deadline: float) -> None:
-        def stalled() -> None:
-            text = f"Worker {name} stays for now: it holds results that no other has taken yet."
-            self._post(Notice(text))
-
+        outcome: Event = WorkerDrained(name)
         try:
             if worker := self._find(name):
                 recipients = partial(self._recipients, kind_name(name))
-                await WorkerDrain(self._scheduler, worker, recipients, stalled).run(
-                    at_once, deadline
+                drain = WorkerDrain(
+                    self._scheduler, worker, recipients, partial(self._is_pinned, worker)
                 )
+                if stuck := await drain.run(at_once, deadline):
+                    self._immovable[name] = [task.key for task in stuck]
+                    del self._leaving[name]
+                    outcome = WorkerKept(name)
         except Exception as error:
-            self._post(DrainFailed(name, unexpected(error, "a drain").text))
-        else:
-            self._post(WorkerDrained(name))
+            outcome = DrainFailed(name, unexpected(error, "a drain").text)
         del self._drains[name]
+        self._post(outcome)
+
+    def _is_pinned(self, worker: WorkerState) -> bool:
+        keys = self._immovable[name] if (name := str(worker.name)) in self._immovable else ()
+        tasks = filter(None, map(self._scheduler.tasks.get, keys))
+        return is_irreplaceable(self._scheduler, worker) or any(
+            t.who_has == {worker} for t in tasks
+        )
 
     def _recipients(self, name: str) -> list[WorkerState]:
         """Workers of the same kind, or else of the same image, or else any."""

@@ -146,6 +146,13 @@ class WorkerDrained:
 
 
 @dataclass(frozen=True)
+class WorkerKept:
+    """The worker's results would not move, so its drain was undone."""
+
+    worker: str
+
+
+@dataclass(frozen=True)
 class DrainFailed:
     """An unexpected error ended the worker's drain."""
 
@@ -202,6 +209,7 @@ Event = (
     | WorkerCrashed
     | TasksRunning
     | WorkerDrained
+    | WorkerKept
     | DrainFailed
     | WorkerRemoved
     | AgentEnded

@@ -15,6 +15,7 @@ from .devices import Devices, Shares
 from .kinds import Kind
 from .offers import MemoryPolicy
 from .sizes import Size
+from .tunables import OWN_MEMORY
 
 State = Literal["starting", "running", "draining", "stopping"]
 LIVE: tuple[State, ...] = ("starting", "running")
@@ -130,6 +131,7 @@ class Request:
     whole: bool = True  # or else exactly `expected`
     memory: MemoryPolicy = "scheduled"
     portion: float = 1  # of a node, as `max_nodes` counts each
+    own_memory: int = OWN_MEMORY  # asked for beside `expected`, for the pool's own processes
     flexible: bool = False  # the pool chose its size, and may choose again
 
     @property

@@ -20,6 +20,7 @@ class NodeClass:
     gpu_types: tuple[str | None, ...] = ()  # of each device
     shareable: bool = True
     memory: MemoryPolicy = "scheduled"
+    memory_per_cpu: int = 0  # the cap, past which Slurm adds CPUs and bills them; zero is none
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Offer:
     # Where the site does not tell its nodes' sizes, one is asked for, to see.
     guessed: bool = False
     memory: MemoryPolicy = "scheduled"
+    memory_per_cpu: int = 0  # the cap, past which Slurm adds CPUs and bills them; zero is none
 
 
 @dataclass(frozen=True)

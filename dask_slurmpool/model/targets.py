@@ -184,6 +184,6 @@ class WorkerTargets:
 class Load(NamedTuple):
     """What a worker is doing. The worker with the least load is the one to remove."""
 
-    pinned: bool = False  # by an actor, a running shuffle or a task that names it
+    pinned: bool = False  # by an actor, a shuffle, a task that names it or data that cannot move
     tasks: int = 0
     bytes: int = 0

@@ -1,6 +1,7 @@
 """Notice waits that cannot end or are long, and say why."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from ..model.state import PoolConfig, PoolState
 from ..model.targets import Observation, WorkerTargets
 from ..model.tunables import GRACE, LONG_WAIT
 from .offers import suits
+
+_OWN_LIMIT = re.compile(r"(Max|Grp)\w+(Limit|PerUser|PerAccount)")
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,19 @@ class Diagnostics:
             if job.expected_start:
                 text += f" Job {job.job_id} is expected to start at {job.expected_start}."
             yield Notice(text, reason)
+        parts = [held for held in self._holdings.held if held.request and not held.request.whole]
+        oversized = [held for held in self._holdings.held if held.oversized_since is not None]
+        if (parts or oversized) and any(_OWN_LIMIT.search(job.reason) for job in late):
+            if oversized:
+                yield Notice(
+                    f"Job {oversized[0].job_id} is larger than its workers need, but your limits "
+                    "do not allow a smaller one beside it. scale(0) gives it back."
+                )
+            elif any("Job" in job.reason for job in late):
+                yield Notice(
+                    "The pool's own jobs count towards your limit on jobs, and are only parts of "
+                    "nodes. With exclusive=True, one job has room for a whole node's workers."
+                )
 
 
 def review_request(state: PoolState, action: SubmitJob) -> Iterator[Notice]:

@@ -14,7 +14,7 @@ from ..model.targets import Load, WorkerTargets
 from ..model.tunables import QUICK_DRAIN
 from .offers import group_size, suits
 from .packing import fill
-from .shapes import fills_node, room_for_request
+from .shapes import fills_node, own_memory, room_for_request, size_of_part
 
 
 @dataclass
@@ -228,17 +228,15 @@ class Growth:
         if vacancies and vacancy:
             vacancies.remove(vacancy)
         request = replace(self._fixed_request(want, offer), nodes=1, flexible=True)
-        room = Room(limit, request)
-        room.take([w for w in wants if w.shape.mode == "auto"], self._to_provision.copy())
-        used = limit.minus(room.free).rounded_up()
+        flexible = [w for w in wants if w.shape.mode == "auto"]
+        used = size_of_part(Room(limit, request).take(flexible, self._to_provision.copy()), limit)
         if fills_node(want, limit, used):
             return request, vacancy
         apart = not want.shape.shares_nodes and offer.names - want.avoid - self._node_names
         exclude = want.avoid | self._node_names if apart else want.avoid
-        portion = used.share_of(offer.expected)
-        return replace(
-            request, expected=used, exclude=exclude, whole=False, portion=portion
-        ), vacancy
+        part = replace(request, expected=used, exclude=exclude, whole=False)
+        own = own_memory(want, used, vacancy)
+        return replace(part, portion=used.share_of(offer.expected), own_memory=own), vacancy
 
     def _make_room(self) -> Iterator[Action]:
         """Set a node aside for a kind that smaller ones would otherwise keep out for ever."""

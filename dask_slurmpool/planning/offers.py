@@ -49,7 +49,8 @@ def offer(kind: Kind, classes: Sequence[NodeClass]) -> Offer:
     expected, memory = commonness.most_common(1)[0][0]
     names = frozenset[str]().union(*(c.names for c in suitable))
     too_small = frozenset[str]().union(*(c.names for c in classes)) - names
-    return Offer(expected, names, too_small, any(c.shareable for c in suitable), memory=memory)
+    shareable, cap = any(c.shareable for c in suitable), min(c.memory_per_cpu for c in suitable)
+    return Offer(expected, names, too_small, shareable, memory=memory, memory_per_cpu=cap)
 
 
 def after_grant(before: Offer, request: Request, node: Node) -> Offer:
@@ -62,6 +63,13 @@ def after_grant(before: Offer, request: Request, node: Node) -> Offer:
         expected = got if before.guessed else before.expected
         return replace(before, expected=expected, shareable=False, guessed=False)
     return replace(before, guessed=False)
+
+
+def part_size(kind: Kind, workers: int) -> Size:
+    """Whole cores and GPUs for them, and room for the other workers that could share those."""
+    size, rounded = kind.size, kind.size.times(workers).rounded_up()
+    shared = [n // each for n, each in zip(rounded, size, strict=True) if each != int(each)]
+    return size.times(int(max(shared, default=workers))).rounded_up()
 
 
 def group_size(kind: Kind) -> Size:
@@ -121,8 +129,8 @@ def measured_capacity(node: Node, request: Request | None, found: NodeMeasured) 
 
 
 def _taken_on_trust(request: Request | None) -> int:
-    """A part that could not ask for memory gets the site's default, which may be too little.
+    """A part may have had to do without the pool's own memory, or have only the site's default.
 
-    As under dask-jobqueue, its workers run all the same: more CPUs would bring more, and be billed.
+    As under dask-jobqueue, its workers run all the same: asking for more would cost or wait more.
     """
     return request.expected.memory if request and request.flexible and not request.whole else 0

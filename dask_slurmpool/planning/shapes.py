@@ -7,8 +7,8 @@ into the jobs that dask-jobqueue would have made, which then wait no longer than
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ..errors import SlurmPoolError
@@ -18,7 +18,8 @@ from ..model.ledger import Holdings, Pending, Request
 from ..model.sizes import Size
 from ..model.state import KindState, PoolState
 from ..model.targets import Load, Shape, WorkerTargets
-from .offers import group_size
+from ..model.tunables import OWN_MEMORY
+from .offers import group_size, part_size
 
 # Reasons for which a smaller job may start sooner: the cluster is full, or a limit on size is met.
 _NO_ROOM = re.compile("Resources|Priority|Nodes required for job.*|ReqNodeNotAvail.*")
@@ -64,6 +65,24 @@ def room_for_request(
     return room, vacancy
 
 
+def size_of_part(taken: Iterable[tuple[WorkerTargets, int]], room: Size) -> Size:
+    total = Size()
+    for want, workers in taken:
+        total = total.plus(part_size(want.kind, workers))
+    return _least(total, room)
+
+
+def own_memory(want: WorkerTargets, part: Size, vacancy: Size | None) -> int:
+    """The pool's own, unless asking for it would make the job wait, fail or be billed more CPUs."""
+    assert want.offer
+    spare = vacancy.memory - part.memory if vacancy else OWN_MEMORY
+    if want.shape.small or (want.shape.vacancies is not None and not vacancy):
+        spare = 0
+    if cap := want.offer.memory_per_cpu:
+        spare = min(spare, max(int(part.cores), math.ceil(part.memory / cap)) * cap - part.memory)
+    return min(OWN_MEMORY, spare)
+
+
 def fills_node(want: WorkerTargets, room: Size, used: Size) -> bool:
     """Sites bill a whole node's cores and GPUs, so full memory alone does not make one pay."""
     assert want.offer
@@ -76,7 +95,8 @@ def after_large_refusal(
     state: KindState, request: Request, error: SlurmPoolError, now: float
 ) -> KindState | None:
     """The kind's state if a smaller request may yet be granted, as under a cap on each job."""
-    if not request.is_large:
+    for_memory = request.flexible and request.own_memory and re.search("(?i)mem", str(error))
+    if not (request.is_large or for_memory):
         return None
     about_whole = re.search("--exclusive|exclusive (job|node|access)|whole node", str(error), re.I)
     if request.whole and (about_whole or group_size(request.kind).cores >= request.expected.cores):
@@ -92,7 +112,12 @@ def split_waiting(state: PoolState, holdings: Holdings, now: float) -> Iterator[
             _NO_ROOM.fullmatch(job.reason) or _SIZE_LIMIT.match(job.reason),
         )
         wanted = job.job_id and job.idle_since is None and state.config.shares_nodes
-        if request and wanted and helps and (request.is_large or request.workers > 1):
+        if (
+            request
+            and wanted
+            and helps
+            and (request.is_large or request.workers > 1 or request.own_memory)
+        ):
             waiting[request.kind.name] += [job] * request.flexible
     for name, jobs in waiting.items():
         kind_state = state.kinds[name]
@@ -117,7 +142,9 @@ def _splits(jobs: Sequence[Pending], free: list[Size], now: float) -> Iterator[S
         indivisible = one_group or 2 * len(jobs) > tunables.MOST_QUEUED
         if _SIZE_LIMIT.match(job.reason):
             split, fit = request.is_large, False
-        elif any(size.holds(request.expected) for size in free):
+        elif any(
+            size.holds(request.expected.plus(Size(memory=request.own_memory))) for size in free
+        ):
             split, fit = request.is_large and waited >= tunables.SPLIT_IF_PASSED_OVER, False
         elif smaller:
             # A group that has long waited its turn would only go to the back of the queue.
@@ -151,7 +178,11 @@ def review_sizes(
         if (held := requests.get(node.allocation)) is None or held.request is None:
             continue
         paid = _least(held.request.expected, node.capacity)
-        used, share = node.booked.rounded_up(), tunables.WHOLE_NODE_SHARE
+        kinds: Counter[str] = Counter()
+        for (name, _), number in node.census.items():
+            kinds[name] += number
+        used = size_of_part(((by_name[name], n) for name, n in kinds.items()), paid)
+        share = tunables.WHOLE_NODE_SHARE
         oversized = bool(node.workers) and (
             used.cores < share * paid.cores or used.gpus < share * paid.gpus
         )

@@ -9,7 +9,6 @@ from ..model.events import Post, PreflightDone, VacanciesRead
 from ..model.kinds import Kind
 from ..model.offers import NodeClass, Vacancies
 from ..model.tunables import CALL_TIMEOUT, MOST_DESCRIBED
-from ..planning.offers import usable
 from ..slurm.site import Site, Unavailable
 from ..tasks import Tasks, unexpected
 
@@ -30,7 +29,7 @@ class Preflight:
     def read_vacancies(self, kind: Kind, names: frozenset[str], now: float) -> None:
         async def read() -> None:
             free = await self._or_nothing(lambda: self._site.vacancies(kind, names))
-            self._post(VacanciesRead(kind.name, Vacancies(now, tuple(map(usable, free)))))
+            self._post(VacanciesRead(kind.name, Vacancies(now, free)))
 
         self._tasks.start(read())
 

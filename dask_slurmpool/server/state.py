@@ -99,6 +99,10 @@ class StateUpdater:
             case events.WorkerDrained(name) if ledger.find(name):
                 ledger.move([name], "stopping", now)
                 state.drained.add(name)
+            case events.WorkerKept(name) if self._node_of(name, "draining"):
+                ledger.move([name], "running", now)
+                text = f"Worker {name} stays for now: it holds results that no other could take."
+                self._journal.warn(text)
             case events.DrainFailed(name, why) if ledger.find(name):
                 state.drain_failures[name] += 1
                 self._journal.warn(why)

@@ -119,9 +119,8 @@ def _node_class(facts: NodeFacts, caps: Caps, threads: int) -> NodeClass:
         return NodeClass(frozenset(), Size(cpus, 0, len(types)), types, memory="unscheduled")
     memory = min(filter(None, (facts.memory, caps.memory_per_node, caps.memory_per_cpu * cpus)))
     size = Size(cpus, memory * MIB, len(types))
-    return NodeClass(
-        frozenset(), size, types, memory="capped" if memory < facts.memory else "scheduled"
-    )
+    nodes = NodeClass(frozenset(), size, types, memory_per_cpu=caps.memory_per_cpu * MIB)
+    return replace(nodes, memory="capped") if memory < facts.memory else nodes
 
 
 def _usable(cpus: int, per_core: int, threads: int) -> int:

@@ -6,7 +6,6 @@ from typing import Literal
 
 from ..model import hostlists
 from ..model.ledger import Request
-from ..model.tunables import OWN_MEMORY
 from ..settings import directives
 from ..settings.cluster import Settings
 from .site import NotSubmitted
@@ -43,7 +42,7 @@ def job_options(
 
 
 def _memory(request: Request, option: MemoryOption) -> dict[str, str | None]:
-    mebibytes = math.ceil((request.expected.memory + OWN_MEMORY) / 2**20)
+    mebibytes = math.ceil((request.expected.memory + request.own_memory) / 2**20)
     if option is None or request.memory == "unscheduled":
         return {}
     if option == "mem":

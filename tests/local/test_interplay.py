@@ -10,7 +10,7 @@ import time
 
 import psutil
 import pytest
-from distributed import Event, Scheduler, get_worker, worker_client
+from distributed import Event, Scheduler, get_worker, wait, worker_client
 from support import eventually, told
 
 from dask_slurmpool import NoRoomError, SettingsError, SlurmCluster
@@ -170,3 +170,16 @@ def test_a_task_that_names_a_worker_that_has_left_by_its_name_says_so(pair):
     (gone,) = before - {worker.name for worker in cluster.ledger.workers}
     with pytest.raises(NoRoomError, match=f"only on {gone}, which has left"):
         client.submit(abs, 1, workers=gone).result()
+
+
+def test_a_worker_whose_result_cannot_move_goes_back_to_work_and_another_leaves(pair):
+    cluster, client = pair
+    first, second = client.nthreads()
+    lock = client.submit(lambda: threading.Lock(), workers=first, allow_other_workers=True)
+    large = client.scatter(bytes(10**6), workers=second)  # so that the first is chosen to go
+    wait(lock)
+    cluster.scale(1)
+    eventually(lambda: told(cluster, "stays for now"))
+    assert client.submit(lambda lock: lock.locked(), lock).result(timeout=20) is False
+    eventually(lambda: list(client.nthreads()) == [first])
+    assert len(large.result()) == 10**6

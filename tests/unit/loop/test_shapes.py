@@ -8,6 +8,7 @@ from support import told
 
 from dask_slurmpool.model.events import NodeMeasured
 from dask_slurmpool.model.ledger import NodeKey
+from dask_slurmpool.model.sizes import Size
 from dask_slurmpool.model.targets import Adapt, Load
 
 
@@ -222,3 +223,49 @@ def test_workers_beyond_what_a_job_can_really_use_move_elsewhere(simulate):
     sim.run(5)
     assert [len(node.workers) for node in sim.ledger.nodes] == [8, 8]
     assert told(sim, "its job can use only 8 cores")
+
+
+def test_a_part_with_a_shared_gpu_has_room_for_all_that_can_share_it(shared):
+    sim = shared({"quarter": {"cores": 1, "memory": "1GiB", "gpus": 0.25, "queue": "gpu"}})
+    for workers in (1, 2, 3, 4):
+        sim.target("quarter", workers)
+        sim.run(30)
+    assert [job.size[::2] for job in sim.slurm.jobs.values()] == [(4, 1)]
+    assert (sim.running()["quarter"], len(sim.calls("submit"))) == (4, 1)
+
+
+def test_a_job_that_fits_only_without_the_pools_own_memory_does_without(shared):
+    sim = shared()
+    sim.slurm.free["main"] = dict.fromkeys(sim.slurm.names, Size(8, 2 * GIB))
+    sim.target("small", 2)
+    sim.run(5)
+    assert sim.running()["small"] == 2
+
+
+def test_so_does_one_that_would_be_refused_or_given_more_cpus_for_it(shared):
+    refused, capped = shared(), shared()
+    refused.slurm.submissions = ["QOSMaxMemoryPerJob"]
+    survey = capped.slurm.survey
+
+    async def with_cap(kind):
+        return [replace(nodes, memory_per_cpu=2 * GIB) for nodes in await survey(kind)]
+
+    capped.slurm.survey = with_cap
+    for sim in (refused, capped):
+        sim.target("small", 1)
+        sim.run(5)
+        assert [job.size for job in sim.slurm.jobs.values()] == [Size(1, 2 * GIB)]
+        assert sim.running()["small"] == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "words"), [(1, 3, "exclusive=True"), (16, 1, "scale(0)")]
+)
+def test_a_pool_that_is_in_its_own_way_under_a_limit_says_what_to_do(shared, first, then, words):
+    sim = shared()
+    sim.target("small", first)
+    sim.run(5)
+    sim.slurm.refusing = {"main": "AssocMaxSubmitJobLimit"}
+    sim.target("small", then)
+    sim.run(40)
+    assert told(sim, words)
