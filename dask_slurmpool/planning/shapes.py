@@ -106,22 +106,12 @@ def after_large_refusal(
 
 def split_waiting(state: PoolState, holdings: Holdings, now: float) -> Iterator[Action]:
     waiting: defaultdict[str, list[Pending]] = defaultdict(list)
-    for job in holdings.pending:
-        request, helps = (
-            job.request,
-            _NO_ROOM.fullmatch(job.reason) or _SIZE_LIMIT.match(job.reason),
-        )
-        wanted = job.job_id and job.idle_since is None and state.config.shares_nodes
-        if (
-            request
-            and wanted
-            and helps
-            and (request.is_large or request.workers > 1 or request.own_memory)
-        ):
-            waiting[request.kind.name] += [job] * request.flexible
+    for job in holdings.pending if state.config.shares_nodes else ():
+        if job.request and _may_split(job, job.request):
+            waiting[job.request.kind.name].append(job)
     for name, jobs in waiting.items():
         kind_state = state.kinds[name]
-        if not jobs or shape_of(state, name, now).mode != "auto":
+        if shape_of(state, name, now).mode != "auto":
             continue
         read_at, asked_at = kind_state.vacancies.read_at, kind_state.vacancies_asked_at
         known = [job for job in jobs if job.asked_at <= read_at]
@@ -130,6 +120,13 @@ def split_waiting(state: PoolState, holdings: Holdings, now: float) -> Iterator[
             yield ReadVacancies(kind_state.kind)
         if now - read_at < tunables.VACANCIES_HOLD:
             yield from _splits(known, list(kind_state.vacancies.free), now)
+
+
+def _may_split(job: Pending, request: Request) -> bool:
+    wanted = job.job_id and job.idle_since is None
+    could_help = _NO_ROOM.fullmatch(job.reason) or _SIZE_LIMIT.match(job.reason)
+    could_shrink = request.is_large or request.workers > 1 or request.own_memory
+    return bool(request.flexible and wanted and could_help and could_shrink)
 
 
 def _splits(jobs: Sequence[Pending], free: list[Size], now: float) -> Iterator[Split]:

@@ -4,21 +4,10 @@ import asyncio
 import inspect
 import itertools
 import math
-import selectors
-from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
-from dask_slurmpool import LaunchError
-from dask_slurmpool.model import events
-from dask_slurmpool.model.failures import Fault
-from dask_slurmpool.model.jobs import Grant, JobStatus, TimeLimits
-from dask_slurmpool.model.kinds import kind_name
-from dask_slurmpool.model.ledger import Node, NodeKey
-from dask_slurmpool.model.offers import NodeClass
 from dask_slurmpool.model.sizes import Size
-from dask_slurmpool.model.targets import Batch, Demand, Load, Observation
-from dask_slurmpool.model.tunables import COMMAND_TIMEOUT, OWN_MEMORY
+from dask_slurmpool.model.tunables import OWN_MEMORY
 from dask_slurmpool.server.backends import Backends
 from dask_slurmpool.server.inbox import Inbox
 from dask_slurmpool.server.jobs import JobManager
@@ -27,8 +16,6 @@ from dask_slurmpool.server.reconciler import Reconciler
 from dask_slurmpool.server.server import pool_config
 from dask_slurmpool.settings.cluster import Settings
 from dask_slurmpool.shell.local import LocalShell
-from dask_slurmpool.slurm.refusals import failed_submission
-from dask_slurmpool.slurm.site import Site, Unavailable, Unconfirmed
 
 from .clock import VirtualLoop
 from .slurm import Leases, Slurm
