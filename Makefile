@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 BROWSER_VENV := build/browser
 SLURM := containers/slurm
 
-.PHONY: demo demo-slurm test test-quick test-long test-browser test-packaging lint bench clean
+.PHONY: demo demo-slurm test test-quick test-unit test-local test-long test-browser
+.PHONY: test-packaging lint bench clean
 
 demo: $(VENV)/ready
 	$(BIN)/dask-slurmpool demo --site local
@@ -21,9 +22,12 @@ lint: $(VENV)/ready
 test: lint
 	tests/run
 
-# Needs neither Docker nor Slurm.
+# Needs neither Docker nor Slurm. The local tests mostly wait, so the two folders run at once.
 test-quick: lint
-	$(BIN)/pytest -q tests/unit tests/local
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-unit test-local
+
+test-unit test-local: test-%: $(VENV)/ready
+	$(BIN)/pytest -q tests/$*
 
 test-long: $(VENV)/ready
 	tests/run-long

@@ -57,7 +57,10 @@ def measure(nodes, trace_memory):
     prefix, names = TaskPrefix("task"), list(KINDS)
     tasks = {
         key: SimpleNamespace(
-            prefix=prefix, worker_restrictions=None, resource_restrictions={names[key % 5]: 1}
+            prefix=prefix,
+            worker_restrictions=None,
+            host_restrictions=None,
+            resource_restrictions={names[key % 5]: 1},
         )
         for key in range(100 * nodes)
     }
