@@ -1,4 +1,5 @@
 import contextlib
+import signal
 import sys
 
 import cloudpickle
@@ -9,6 +10,9 @@ from dask_slurmpool import SlurmCluster
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# A shell starts background commands with SIGINT ignored, and some tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
