@@ -64,9 +64,7 @@ class JobManager:
         self._existing_id: str | None = None
         self._orphan_numbers = itertools.count(-1, -1)
         self._unknown: dict[str, float] = {}  # ids that a query has shown, and when
-        self._failed: dict[
-            Hashable, float
-        ] = {}  # partitions that may have left an orphan, and when
+        self._failed: dict[Hashable, float] = {}  # what may have left an orphan, and when
         self._queries, self._cancels = Backoff(math.inf), Backoff()
         self._queried_at = math.inf
         self._answering = True  # whether Slurm answered the last query
@@ -330,18 +328,18 @@ class JobManager:
                 result: Grant | str = await self._calls.ask(self._site.describe(job.id))
             except Unavailable as error:
                 result = str(error)
-        now = self._jobs.get(job.allocation)
+        current = self._jobs.get(job.allocation)
         # A job that has moved on meanwhile is simply asked about again.
-        if now and (now is before or isinstance(result, Grant)):
-            self._apply(now, steps.after_describe(now, result, asked_at, _now()))
+        if current and (current is before or isinstance(result, Grant)):
+            self._apply(current, steps.after_describe(current, result, asked_at, _now()))
 
     async def _read_limits(self, job: Job) -> None:
         assert job.id
         limits = TimeLimits()  # some sites keep them private
         with contextlib.suppress(Unavailable):
             limits = await self._calls.ask(self._site.time_limits(job.id))
-        if (now := self._jobs.get(job.allocation)) and isinstance(now.state, Queued):
-            self._apply(now, Step(replace(now.state, limits=limits)))
+        if (current := self._jobs.get(job.allocation)) and isinstance(current.state, Queued):
+            self._apply(current, Step(replace(current.state, limits=limits)))
             self.query_soon(tunables.NEVER_CONFIRMED)
 
     async def _cancel(self) -> None:

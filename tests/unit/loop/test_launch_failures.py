@@ -52,14 +52,18 @@ def test_when_every_node_is_bad_the_kind_fails_after_three_and_holds_none(simula
     assert not sim.slurm.jobs
 
 
-@pytest.mark.parametrize("nodes", [1, 100])
-def test_a_kind_that_has_run_outlasts_launches_that_fail_everywhere(simulate, nodes):
-    sim = simulate(nodes=nodes)
+def run_then_break_every_node(sim):
     sim.work.set_tasks("small", 1)
     sim.target("small", 4)
     sim.run(5)
     sim.agents.broken = sim.slurm.names
     sim.do(sim.slurm.end, "1")
+
+
+@pytest.mark.parametrize("nodes", [1, 100])
+def test_a_kind_that_has_run_outlasts_launches_that_fail_everywhere(simulate, nodes):
+    sim = simulate(nodes=nodes)
+    run_then_break_every_node(sim)
     sim.run(300)
     assert told(sim, "will try again in")
     sim.agents.broken = set()
@@ -69,11 +73,7 @@ def test_a_kind_that_has_run_outlasts_launches_that_fail_everywhere(simulate, no
 
 def test_launches_that_never_work_again_cost_little_and_end_in_an_error(simulate):
     sim = simulate(nodes=100)
-    sim.work.set_tasks("small", 1)
-    sim.target("small", 4)
-    sim.run(5)
-    sim.agents.broken = sim.slurm.names
-    sim.do(sim.slurm.end, "1")
+    run_then_break_every_node(sim)
     sim.run(7000)
     assert "is broken" in str(sim.work.failed["small"])
     assert sim.ledger.node_seconds < 300
