@@ -1,7 +1,7 @@
 # The containers of one cluster, with their networks and volumes.
 
 hosts=(controller login node01 node02 node03 node07)
-if [ "$site" = plain ]; then hosts+=(annex01 hub); fi
+if [ "$site" = plain ]; then hosts+=(annex01 hub laptop); fi
 rig_label=slurmpool.rig=$rig
 
 # Changes whenever running containers no longer match this checkout.
@@ -37,6 +37,9 @@ start_hosts() {
 
 start_host() {
     local host=$1 version=$2
+    local files=(-v "$software_volume:/opt/sw:ro" -v "$rig-home:/home")
+    # It has the same Python, under another path.
+    [ "$host" = laptop ] && files=(-v "$software_volume:/opt/laptop:ro")
     # SYS_ADMIN, /dev/fuse and the security options are for cgroups and Apptainer;
     # NET_ADMIN lets tests cut a link. Busy folders are volumes, which beat image layers.
     docker run --detach --init --name "$rig-$host" --hostname "$host" \
@@ -46,8 +49,8 @@ start_host() {
         --device /dev/fuse --cgroupns=private --shm-size 2g \
         --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
         --security-opt systempaths=unconfined \
-        -v "$checkout:/src:ro" -v "$checkout/build/out:/out" -v "$software_volume:/opt/sw:ro" \
-        -v "$rig-home:/home" -v "$rig-shared:/var/lib/rig" -v /tmp -v /var/log -v /var/spool \
+        -v "$checkout:/src:ro" -v "$checkout/build/out:/out" "${files[@]}" \
+        -v "$rig-shared:/var/lib/rig" -v /tmp -v /var/log -v /var/spool \
         --env "RIG_HOSTS=${hosts[*]}" --env "RIG_SITE=$site" \
         "$(host_image)" /src/containers/host/boot >/dev/null
     case $host in node* | annex*) docker network connect "$rig-fabric" "$rig-$host" ;; esac

@@ -15,5 +15,7 @@ make_keys_and_homes() {
         install -m 600 "/home/$user/.ssh/id_ed25519.pub" "/home/$user/.ssh/authorized_keys"
         chown -R "$user:" "/home/$user"
     done
+    ssh-keygen -q -t ed25519 -N '' -C ada -f "$keys/ada"
+    cat "$keys/ada.pub" >>/home/user/.ssh/authorized_keys
     touch "$keys/complete"
 }
