@@ -1,46 +1,34 @@
-"""`SlurmCluster`: the interface over the server's API, and our overrides of Dask's cluster."""
+"""`SlurmCluster`: the interface over the server's API."""
 
 import abc
-import asyncio
 import contextlib
 import math
-import time
-import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from distributed import Adaptive as DaskAdaptive
-from distributed import SpecCluster
 from distributed.core import Status
-from distributed.deploy import Cluster
-from distributed.utils import Log, Logs, NoOpAwaitable
+from distributed.utils import NoOpAwaitable
 
 from .client import adaptive, routing
-from .client.connecting import published
 from .client.environment import capture
 from .client.waiting import Wait
-from .dask_internals import departures
-from .errors import SettingsError, SlurmPoolError, nearest
-from .jobqueue import JobQueueBase
+from .errors import SettingsError, nearest
+from .lifecycle import Lifecycle
 from .model.driver import Driver
 from .model.kinds import Kind
 from .model.targets import Adapt, Budget
 from .model.tunables import MOST_WORKERS
+from .remote.placement import Call, attach, open_server
 from .server.server import PoolServer
 from .settings import job_class, values
-from .settings.cluster import Settings
 from .settings.kinds import WorkerKind
-from .tasks import Tasks
-from .ui.displays import Displays
-from .ui.ledger import LedgerView
 from .ui.progress import progress
 
-_open_clusters: "weakref.WeakSet[SlurmCluster]" = weakref.WeakSet()
 
-
-class SlurmCluster(JobQueueBase):
+class SlurmCluster(Lifecycle):
     """A Dask cluster on a pool of Slurm nodes, which it takes whole or in part and gives back.
 
     It takes the arguments of `dask_jobqueue.SLURMCluster`, the fields of `WorkerKind` as defaults
@@ -68,6 +56,10 @@ class SlurmCluster(JobQueueBase):
         "local", "ssh://user@login" or the URL of slurmrestd. By default, this host's Slurm.
     job_id
         An allocation that you already have. It is used too, and never cancelled.
+    server, server_directives
+        Where the scheduler runs: "driver", "login", "job" or "auto"; and the options of that job.
+    shutdown_on_close, no_client_timeout
+        False makes a lasting pool, found again by its `name`; and how long that goes on unused.
 
     Examples
     --------
@@ -114,42 +106,44 @@ class SlurmCluster(JobQueueBase):
             "interface": interface,
             "protocol": protocol,
         }
-        self._settings = checked = Settings.read(settings, config_name)
-        self.shared_temp_directory = checked.shared_temp_directory
-        kinds = checked.first_kinds()
-        self._driver = capture(Driver())
-        self._server = PoolServer(checked, self._driver)
+        call, self._driver = Call.of(name, settings, config_name), capture(Driver())
+        self.shared_temp_directory = call.arguments.shared_temp_directory
         self._adapt_options: dict[str | None, dict[str, Any]] = {}
-        self._tasks = Tasks()
-        self._opening: asyncio.Task[None] | None = None
-        self._displays = Displays(self)
-        for kind in kinds:
-            self._server.add_kind(kind)
-        if checked.n_workers:
-            self._set_target(kinds[0].name, checked.n_workers)
-        try:
-            # Not JobQueueCluster's own, which builds a job script and writes the keys to disk.
-            SpecCluster.__init__(
-                self,
-                scheduler={"cls": checked.scheduler_cls, "options": self._server.scheduler_options},
-                security=self._server.security,
-                silence_logs=checked.silence_logs,
-                asynchronous=asynchronous,
-                loop=loop,
-                name=name,
-            )
-        except BaseException:
-            if hasattr(self, "_loop_runner"):
-                self.close()
-                self._loop_runner.stop()
-            raise
+        self._server = server = open_server(call, self._driver) or _in_driver(call, self._driver)
+        if call.arguments.n_workers:
+            self._set_target(self._kind(None).name, call.arguments.n_workers)
+        self._begin(
+            server, call.arguments.silence_logs, asynchronous=asynchronous, loop=loop, name=name
+        )
+
+    @classmethod
+    def from_name(
+        cls,
+        name: str,
+        *,
+        site: str | None = None,
+        python: Any = None,
+        asynchronous: bool = False,
+        loop: Any = None,
+    ) -> Self:
+        """Attach to the pool of that name, from any host that has its home folder or its `site`.
+
+        A lasting pool that has ended by itself and has saved datasets is started again. It then
+        takes nodes as work comes, up to as many workers as it had.
+        """
+        arguments = Call.of(name, {"site": site, "python": python}, cls.config_name).arguments
+        self = cls.__new__(cls)
+        self._driver, self._adapt_options, self.shared_temp_directory = Driver(), {}, None
+        server = attach(name, arguments)
+        self._begin(server, arguments.silence_logs, asynchronous=asynchronous, loop=loop)
+        return self
 
     def add_kind(self, name: str, kind: WorkerKind | dict[str, Any]) -> None:
         """Add a kind of worker. It has none until it is scaled, or `adapt()` covers every kind."""
         self._require_open()
-        added = self._settings.kind(name, kind)
-        self._server.add_kind(added)
-        routing.protect(added.resources)
+        self._server.define_kind(name, kind)
+        for known in self._server.kinds().values():
+            routing.protect(known.resources)
 
     def scale(
         self,
@@ -173,7 +167,8 @@ class SlurmCluster(JobQueueBase):
         ).takes(chosen)
         groups = max(math.ceil(enough / chosen.group), values.read("jobs", jobs or 0, whole))
         number = max(0 if n is None else values.read("n", n, whole), groups * chosen.group)
-        if values.read("The number of workers", number, whole):
+        is_detached = self._is_lasting and self.status == Status.closed
+        if values.read("The number of workers", number, whole) or is_detached:
             self._require_open()
         self._set_target(chosen.name, number)
         return NoOpAwaitable() if self.asynchronous else None
@@ -238,11 +233,6 @@ class SlurmCluster(JobQueueBase):
         resources = {self._kind(kind).name: 1}
         return self.get_client().get_executor(resources=resources, pure=False)  # type: ignore[no-any-return]
 
-    @property
-    def ledger(self) -> LedgerView:
-        """A read-only snapshot of the pool's allocations, nodes and workers."""
-        return LedgerView.of(self._server.snapshot())
-
     def job_script(self, kind: str | None = None) -> str:
         """The commands that the pool runs to get a node and to start an agent there."""
         return self._server.job_script(self._kind(kind).name).script
@@ -255,7 +245,7 @@ class SlurmCluster(JobQueueBase):
     @property
     def job_name(self) -> str:
         """The name of each of this cluster's Slurm jobs."""
-        return self._settings.pool_name
+        return self._server.job_name
 
     @property
     def dashboard_link(self) -> str:
@@ -294,10 +284,6 @@ class SlurmCluster(JobQueueBase):
             self._driver = capture(self._driver)
         return self._server.set_target(kind, workers, self._driver)
 
-    def _require_open(self) -> None:
-        if self.status in (Status.closing, Status.closed):
-            raise SlurmPoolError("The cluster is closed.")
-
     async def _is_over(self, wait: Wait) -> bool:
         return wait.is_over(await self._server.next_snapshot(at_once=wait.began is None))
 
@@ -309,63 +295,13 @@ class SlurmCluster(JobQueueBase):
         while not await self._is_over(wait):
             pass
 
-    async def _start(self) -> None:
-        # Ctrl-C must not cut it short: what is half started cannot be closed.
-        self._opening = self._opening or asyncio.create_task(self._open())
-        await asyncio.shield(self._opening)
 
-    async def _open(self) -> None:
-        await super()._start()
-        try:
-            published.add(self.scheduler_address, self.security)
-            await self._server.start(self.scheduler, self._close_soon)
-        except BaseException:
-            await self._close()
-            raise
-        _open_clusters.add(self)
-        for kind in self._server.kinds().values():
-            routing.protect(kind.resources)
-        self._displays.open(self.scheduler, self._settings)
-        await self._server.next_snapshot(at_once=True)
-
-    def _close_soon(self) -> None:
-        if self.status == Status.running:
-            self._closer = asyncio.create_task(self._close())
-
-    async def _close(self) -> None:
-        if self._opening and self._opening is not asyncio.current_task():
-            await asyncio.wait([self._opening])
-        address = self.scheduler_address
-        try:
-            await asyncio.gather(self._tasks.cancel(), self._server.close())
-        finally:
-            if self.scheduler_comm:
-                published.remove(address)
-                # Asking over the network would hang on a scheduler that has closed by itself.
-                self.scheduler_comm.terminate = self.scheduler.close
-            await super()._close()
-            await self._displays.close()
-            departures.free_broken_comms()
-            _open_clusters.discard(self)
-            if not _open_clusters:
-                routing.restore()
-
-    def _update_worker_status(self, op: str, msg: Any) -> None:
-        # Not SpecCluster's, which has timers for lost workers. The recovery loop replaces them.
-        Cluster._update_worker_status(self, op, msg)
-
-    async def _get_logs(
-        self, cluster: bool = True, scheduler: bool = True, workers: Any = True
-    ) -> Logs:
-        is_open = self.status == Status.running
-        logs: Logs = await super()._get_logs(False, scheduler and is_open, is_open and workers)
-        if cluster:
-            lines = (f"{time.ctime(entry.time)} {entry.text}" for entry in self.ledger.events)
-            logs["Cluster"] = Log("\n".join(lines))
-        for name, text in self._server.logs().items():
-            if workers is True or name in (workers or ()):
-                logs[name] = Log(text)
-        return logs
+def _in_driver(call: Call, driver: Driver) -> PoolServer:
+    settings = call.settings()
+    kinds, server = settings.first_kinds(), PoolServer(settings, driver)
+    for kind in kinds:
+        server.add_kind(kind)
+    return server
 
 
 class SLURMCluster(SlurmCluster, abc.ABC):

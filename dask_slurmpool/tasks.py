@@ -1,7 +1,9 @@
 """Background tasks that have an owner, unexpected errors, and long work that yields."""
 
 import asyncio
+import concurrent.futures
 import logging
+import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine
@@ -70,3 +72,33 @@ async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
     except RuntimeError:
         return function(*arguments)
     return await done
+
+
+class LoopThread:
+    """An event loop in a thread of its own, for callers that block, even inside another loop."""
+
+    def __init__(self) -> None:
+        self._loop, self._closed = asyncio.new_event_loop(), False
+        threading.Thread(target=self._serve, name="slurmpool", daemon=True).start()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Ctrl-C cancels the work."""
+        future = self.start(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        """Cancels what still runs."""
+        if not self._closed:
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            asyncio.set_event_loop(runner.get_loop())
+            self._loop.run_forever()

@@ -1,4 +1,7 @@
 import contextlib
+import inspect
+import logging
+import re
 import signal
 import sys
 
@@ -7,12 +10,32 @@ import pytest
 from hypothesis import settings
 
 from dask_slurmpool import SlurmCluster
+from dask_slurmpool.remote import records
+from dask_slurmpool.remote.access import DirectAccess
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
 # A shell starts background commands with SIGINT ignored, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+# A test with one of these reaches into its own process for the scheduler or the pool.
+_NEEDS_THE_DRIVER = re.compile(r"cluster\.scheduler\b|\._server\b|psutil\.Process\(\)")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--server", help="Run the pools that `make` makes with this `server`.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("server"):
+        items[:] = [
+            item
+            for item in items
+            if "make" in item.fixturenames
+            and not _NEEDS_THE_DRIVER.search(inspect.getsource(item.function))
+        ]
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +48,7 @@ def _tasks_travel_by_value(request):
 
 
 @pytest.fixture
-def make():
+def make(request):
     """Makes clusters, by default of one-core workers, and closes them and their clients."""
     with contextlib.ExitStack() as stack:
 
@@ -33,7 +56,30 @@ def make():
             if "kinds" not in arguments:
                 arguments = {"cores": 1, "memory": "1GiB", **arguments}
             arguments.setdefault("scheduler_options", {"dashboard_address": None})
+            if server := request.config.getoption("server"):
+                arguments.setdefault("server", server)
             cluster = stack.enter_context(SlurmCluster(**arguments))
             return cluster, stack.enter_context(cluster.get_client())
 
         yield make
+
+
+@pytest.fixture
+def said():
+    """The package's log messages. A cluster's `silence_logs` would silence `caplog`."""
+    messages, handler, logger = [], logging.Handler(), logging.getLogger("dask_slurmpool")
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield messages
+    logger.removeHandler(handler)
+    logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def stops_pools():
+    """For a test that makes pools which outlive their cluster objects. It starts with none."""
+    assert not records.names()
+    yield
+    for name in records.names():
+        DirectAccess().call("stop", name, False)

@@ -51,11 +51,11 @@ def as_root(host: str, shell_command: str) -> str:
     return stdout
 
 
-def processes_of_user(node: str) -> list[str]:
+def processes_of_user(node: str, name: str = "user") -> list[str]:
     """The command lines of ``user``'s live processes on ``node``."""
     listing = as_root(node, "ps -ww -e -o user=,stat=,args=")
     rows = (line.split(None, 2) for line in listing.splitlines())
-    return [args for user, state, args in rows if user == "user" and not state.startswith("Z")]
+    return [args for user, state, args in rows if user == name and not state.startswith("Z")]
 
 
 def run_on(
@@ -137,6 +137,26 @@ def munge_down(host: str = "login") -> AbstractContextManager[None]:
     """Slurm's commands on that host cannot authenticate."""
     stop = "pid=$(</run/munge/munged.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.05; done"
     return _changed(host, stop, undo="rig-start munged")
+
+
+def laptop_cut_off() -> AbstractContextManager[None]:
+    return _unplugged("laptop")
+
+
+def submissions_only_from_login() -> AbstractContextManager[None]:
+    def update(hosts: str) -> str:
+        names = "$(sinfo --noheader --format=%R)"
+        return (
+            f"for name in {names}; do scontrol update PartitionName=$name AllocNodes={hosts}; done"
+        )
+
+    # Slurm goes by the name that the address has.
+    name = (
+        as_root("controller", "getent hosts $(getent hosts login | cut -d' ' -f1)")
+        .split()[1]
+        .split(".")[0]
+    )
+    return _changed("controller", update(f"login,{name}"), undo=update("ALL"))
 
 
 def driver_cut_off() -> AbstractContextManager[None]:

@@ -1,10 +1,16 @@
 """Small tools that the tests share."""
 
+import json
 import subprocess
 import sys
 import textwrap
 import time
 from typing import NamedTuple
+
+import psutil
+from click.testing import CliRunner
+
+from dask_slurmpool.cli import main
 
 IMAGES = "/opt/sw/images"
 
@@ -20,6 +26,20 @@ def eventually(condition, seconds=30, what=None):
 
 def sh(*argv):
     return subprocess.run(argv, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def cli(*words):
+    """What a command of `dask-slurmpool` prints with --json."""
+    ran = CliRunner().invoke(main, [*words, "--json"], catch_exceptions=False)
+    assert ran.exit_code == 0, ran.output
+    return json.loads(ran.stdout)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Job(NamedTuple):

@@ -9,6 +9,7 @@ from ..ui.text import printable_lines
 from .demo import demo
 from .doctor import doctor
 from .image import image
+from .pools import COMMANDS
 
 
 class _Commands(click.Group):
@@ -21,6 +22,6 @@ class _Commands(click.Group):
             raise click.ClickException(printable_lines(str(error))) from None
 
 
-@click.group("slurmpool", cls=_Commands, commands=[demo, doctor, image])
+@click.group("slurmpool", cls=_Commands, commands=[demo, doctor, image, *COMMANDS])
 def main() -> None:
-    """Try out and set up Dask on a pool of Slurm nodes."""
+    """Set up Dask on a pool of Slurm nodes, and manage pools that outlive their drivers."""

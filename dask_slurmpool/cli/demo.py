@@ -30,6 +30,7 @@ def demo(arguments: dict[str, Any]) -> None:
             "tally": {"cores": 1, "memory": "512MiB"},
         },
         "walltime": "00:10:00",
+        "shutdown_on_close": True,
         "scheduler_options": {"dashboard_address": None},
     }
     # An error would come twice: from the pool's log, and from the wait that it ends.

@@ -1,9 +1,6 @@
 """What goes into an image that matches this client."""
 
-import contextlib
-import importlib.metadata
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,12 +8,10 @@ from typing import Any
 import yaml
 
 from ..errors import SettingsError
+from ..remote import versions
+from ..remote.versions import RECOMMENDED, REQUIRED, requirements
 
-PYTHON = "{}.{}".format(*sys.version_info)
-# Client and workers cannot work together unless they agree on these.
-_REQUIRED = ("dask", "distributed")
-# These serialise or define the data that is sent between them.
-_RECOMMENDED = ("cloudpickle", "lz4", "msgpack", "numpy", "pandas", "pyarrow", "toolz", "tornado")
+PYTHON = versions.PYTHON
 
 
 def default_base(conda: bool) -> str:
@@ -26,11 +21,7 @@ def default_base(conda: bool) -> str:
 def pins(requested: Iterable[str]) -> list[str]:
     """The client's versions, except optional ones for which the user has chosen a version."""
     chosen = {_name(line) for line in requested if re.search(r"[=<>@]", line.partition("#")[0])}
-    found = []
-    for name in (*_REQUIRED, *(name for name in _RECOMMENDED if name not in chosen)):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{name}=={importlib.metadata.version(name)}")
-    return found
+    return requirements([*REQUIRED, *(name for name in RECOMMENDED if name not in chosen)])
 
 
 def read_environment(file: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ..cluster import SlurmCluster
 from ..errors import SlurmPoolError
 from ..ui.text import printable_lines
 
+_IN_THIS_PROCESS: dict[str, Any] = {"server": "driver", "shutdown_on_close": True}
 _WORKER_SECONDS = 240
 _FIREWALL = "If a firewall is in the way, open a port and name it in `scheduler_options`."
 _BUILD_ONE = "`dask-slurmpool image` builds an image that matches this client."
@@ -42,7 +43,7 @@ async def try_worker(
     try:
         async with (
             asyncio.timeout(seconds),
-            SlurmCluster(asynchronous=True, **arguments) as cluster,
+            SlurmCluster(asynchronous=True, **arguments | _IN_THIS_PROCESS) as cluster,
             Client(cluster, asynchronous=True) as client,
         ):
             cluster.scale(1)

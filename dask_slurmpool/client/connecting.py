@@ -34,6 +34,7 @@ class _KeyFiles:
 
     def __init__(self) -> None:
         self.files: set[Path] = set()
+        self._borrowed: list[str] = []  # addresses whose files a server of its own has written
         self._set_marker = False  # an inherited marker stays, for the parent's pools
 
     def add(self, address: str, security: Security) -> None:
@@ -49,16 +50,24 @@ class _KeyFiles:
             logger.warning("Only Client(cluster) can connect: the keys cannot be saved. %s", error)
             return
         self.files.add(file)
+        self._install()
+
+    def borrow(self, address: str) -> None:
+        self._borrowed.append(address)
+        self._install()
+
+    def _install(self) -> None:
         if not os.environ.get(hook.MARKER):
             os.environ[hook.MARKER], self._set_marker = "1", True
         hook.install()
 
     def remove(self, address: str) -> None:
-        if (file := _key_file(address)) not in self.files:
-            return
-        file.unlink(missing_ok=True)
-        self.files.remove(file)
-        if not self.files and self._set_marker:
+        if address in self._borrowed:
+            self._borrowed.remove(address)
+        elif (file := _key_file(address)) in self.files:
+            file.unlink(missing_ok=True)
+            self.files.remove(file)
+        if not (self.files or self._borrowed) and self._set_marker:
             self._set_marker = False
             os.environ.pop(hook.MARKER, None)
             if dask.config.get(hook.SETTING, None) == hook.LOADER:
@@ -67,6 +76,14 @@ class _KeyFiles:
 
 
 published = _KeyFiles()
+
+
+def forget(port: int, keys: dict[str, Any] | None) -> None:
+    """Delete the file that a killed server has left. Another may have its port by now."""
+    for file in _key_folder().glob(f"*-{port}.json"):
+        with contextlib.suppress(OSError, ValueError):
+            if json.loads(file.read_text()) == keys:
+                file.unlink()
 
 
 def load(info: dict[str, str]) -> Security | None:

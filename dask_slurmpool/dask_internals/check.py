@@ -14,7 +14,7 @@ from ..errors import SlurmPoolError
 PARTS = {
     "distributed.scheduler:Scheduler": (
         "_comms _ongoing_background_tasks aliases allowed_failures check_worker_ttl "
-        "client_releases_keys "
+        "client_comms client_releases_keys "
         "clients contact_address extensions get_comm_cost handle_worker_status_change handlers "
         "host_info idle listen_address periodic_callbacks plugins remove_worker "
         "request_acquire_replicas resources restart_workers rpc running stream_comms tasks "
@@ -37,7 +37,11 @@ PARTS = {
     ),
     "distributed.shuffle._core:SchedulerShuffleState": "participating_workers",
     "distributed.shuffle._core": "barrier_key",
-    "distributed.client:Client": "_start _start_arg _timeout connection_args rpc scheduler_file",
+    "distributed.client:Client": (
+        "_handle_report_task _instances _periodic_callbacks _shutdown _start _start_arg "
+        "_state_handlers _stream_handlers _timeout connection_args extensions rpc scheduler_file"
+    ),
+    "distributed.deploy.cluster:Cluster": "_sync_cluster_info_task _watch_worker_status_task",
     "distributed.core:ConnectionPool": "connection_args",
     "distributed.comm:Comm": "_instances",
     "distributed.deploy.spec:SpecCluster": (

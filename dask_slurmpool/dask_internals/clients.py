@@ -1,19 +1,24 @@
-"""Give a `Client` its address and keys as it starts.
-
-Dask's security loader cannot change the address, and is not asked about a scheduler file.
-"""
+"""Clients' and drivers' connections: finding their keys, counting them, and keeping them."""
 
 import asyncio
 import contextlib
 import functools
 import inspect
+import itertools
 import json
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distributed import Client
+from distributed import Client, Scheduler
+from distributed.comm import Comm
+from distributed.comm.tcp import TCP
+from distributed.deploy import Cluster
 from distributed.security import Security
+
+from ..model.tunables import PROBE_EVERY
+from ..node.lease import keep_alive
+from ..shell.forks import keep_from_children
 
 _MAY_FIND_KEYS = "_slurmpool_may_find_keys"
 
@@ -28,7 +33,10 @@ class Target(NamedTuple):
 
 
 def find_keys_with(find: Callable[[Target], Awaitable[tuple[str, Security] | None]]) -> None:
-    """`find` is asked about each client that has no `security`. With None, nothing changes."""
+    """`find` is asked about each client that has no `security`. With None, nothing changes.
+
+    Dask's security loader cannot change the address, and is not asked about a scheduler file.
+    """
     cls: Any = Client
     init, start = cls.__init__, getattr(cls, "_start", None)
     if start is None:  # `check.py` says so when a cluster is made
@@ -52,6 +60,62 @@ def find_keys_with(find: Callable[[Target], Awaitable[tuple[str, Security] | Non
         return await start(client, *args, **kwargs)
 
     cls.__init__, cls._start = note_security, start_with_keys
+
+
+def shut_down_with(cluster_class: type, shut_down: Callable[[Any], Awaitable[None]]) -> None:
+    """`Client.shutdown` only closes its cluster, which would leave a lasting pool running."""
+    cls: Any = Client
+    if (dasks := getattr(cls, "_shutdown", None)) is None:  # `check.py` says so
+        return
+
+    @functools.wraps(dasks)
+    async def shutdown(client: Any) -> None:
+        cluster = client.cluster
+        if issubclass(type(cluster), cluster_class) and not cluster.shutdown_on_close:
+            await client.close()
+            await shut_down(cluster)
+        else:
+            await dasks(client)
+
+    cls._shutdown = shutdown
+
+
+def of_users(scheduler: Scheduler) -> set[str]:
+    """The ids of connected clients. One that a task has made stays as long as its worker."""
+    return {name for name in scheduler.client_comms if not name.startswith("Client-worker-")}
+
+
+def has_work(scheduler: Scheduler) -> bool:
+    return bool(scheduler.tasks)
+
+
+def keep_alive_for(comm: Comm, seconds: float) -> None:
+    """Let the connection end with this process, and after that long a silence of the other host."""
+    if isinstance(comm, TCP) and comm.stream:
+        keep_alive(comm.stream.socket, PROBE_EVERY, seconds)
+        keep_from_children(comm.stream.socket, owner=comm)
+
+
+def allow_many_clusters(scheduler: Scheduler) -> None:
+    """Dask tells only the latest cluster object of the workers that come and go."""
+    subscribe, numbers = scheduler.handlers["subscribe_worker_status"], itertools.count()
+
+    def subscribe_beside_others(comm: Comm) -> Any:
+        identity = subscribe(comm)
+        plugin: Any = scheduler.plugins.pop("worker-status")
+        plugin.name = f"worker-status-{next(numbers)}"
+        scheduler.plugins[plugin.name] = plugin
+        return identity
+
+    scheduler.handlers["subscribe_worker_status"] = subscribe_beside_others
+
+
+async def subscribe_again(cluster: Any) -> None:
+    """Dask's cluster stops following workers for good when its connection drops."""
+    cluster._sync_cluster_info_task.cancel()
+    cluster._watch_worker_status_task.cancel()
+    with contextlib.suppress(OSError):
+        await Cluster._start(cluster)
 
 
 async def _target(client: Any) -> Target | None:

@@ -156,7 +156,8 @@ class LeaseServer:
         tried = ", ".join(f"{host}:{self.port}" for host in self.routes)
         return (
             f"Its nodes need Python 3 and a route to one of {tried}. If a firewall is in the way, "
-            "open two ports and name them in `lease_port` and `scheduler_options`."
+            "open two ports and name them in `lease_port` and `scheduler_options`, or pass "
+            "server='job'."
         )
 
     def script(self, token: str) -> str:

@@ -47,6 +47,7 @@ class Reconciler:
         self, config: PoolConfig, inbox: Inbox, backends: Backends, work: Workload
     ) -> None:
         self.snapshot = Snapshot()
+        self.busy_at = 0.0  # when a task last ran, or waited for a worker that was on its way
         self._inbox, self._backends, self._work = inbox, backends, work
         self._state, self._journal = PoolState(config), Journal()
         self._updater = StateUpdater(self._state, self._journal)
@@ -146,6 +147,9 @@ class Reconciler:
         found = self._diagnosis = review.run(stuck, self._backends.files.limit)
         await self._perform(found.actions, now, pause)
         status = {w.kind.name: diagnostics.kind_status(w, state, holdings, found) for w in wanted}
+        coming = holdings.pending or any(kind.starting for kind in status.values())
+        if seen.ran or (coming and any(demand.tasks for demand in seen.demand.values())):
+            self.busy_at = now
         self._publish(holdings, status, seen.workers, now)
 
     async def _recover(self, now: float, pause: Yielder) -> None:

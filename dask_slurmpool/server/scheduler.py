@@ -80,7 +80,8 @@ def _place(options: dict[str, Any], settings: Settings) -> dict[str, Any]:
         return options
     if settings.site == "local":
         return options | {"host": "127.0.0.1"}
-    if interfaces.get(settings.interface or ""):
+    # The driver of a server in a job may not be on the network that joins the nodes.
+    if interfaces.get(settings.interface or "") and settings.server != "job":
         return options | {"interface": settings.interface}
     primary_address()  # Dask remembers the answer, and would warn if it had to find it
     return options

@@ -6,11 +6,12 @@ Those that are not coroutines may come from any thread.
 import asyncio
 import dataclasses
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from distributed import Scheduler
 
+from ..dask_internals import clients
 from ..dask_internals.check import check_private_parts
 from ..dask_internals.workload import Workload
 from ..model.driver import Driver
@@ -46,6 +47,8 @@ class PoolServer:
         check_private_parts()
         self.scheduler_options, self.security = scheduler_arguments(settings)
         self._settings, self._inbox = settings, Inbox()
+        self.job_name = settings.pool_name
+        self._scheduler: Scheduler | None = None
         self._backends = Backends.of(settings, self.security, driver, self._inbox.post)
         self._reconciler: Reconciler | None = None
         self._work: Workload | None = None
@@ -54,7 +57,7 @@ class PoolServer:
 
     async def start(self, scheduler: Scheduler, on_end: Callable[[], object]) -> None:
         """`on_end` is called if the pool has to close unasked."""
-        settings, inbox = self._settings, self._inbox
+        settings, inbox, self._scheduler = self._settings, self._inbox, scheduler
         await self._backends.open(scheduler_address(scheduler))
 
         async def end() -> None:
@@ -70,11 +73,36 @@ class PoolServer:
         running = self._tasks.start(self._reconciler.run())
         running.add_done_callback(lambda task: task.cancelled() or on_end())
 
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    def addresses(self) -> tuple[str, int, list[str]]:
+        """The scheduler's protocol and port, and the addresses at which a client may find it."""
+        assert self._scheduler
+        address = scheduler_address(self._scheduler)
+        return address.protocol, address.port, address.routes
+
+    async def is_in_use(self, but_for: Collection[str]) -> bool:
+        """Whether it has tasks or results, or any client besides those with these ids."""
+        assert self._scheduler
+        return clients.has_work(self._scheduler) or bool(
+            clients.of_users(self._scheduler).difference(but_for)
+        )
+
     def kinds(self) -> Mapping[str, Kind]:
         return self._inbox.targets.kinds
 
     def add_kind(self, kind: Kind) -> None:
         self._inbox.add_kind(kind)
+
+    def define_kind(self, name: str, description: object) -> None:
+        """Add a kind from a `WorkerKind` or its fields, with the pool's settings as defaults."""
+        kind, known = self._settings.kind(name, description), self.kinds()
+        # The code that made a lasting pool is run again to attach to it.
+        repeated = kind.name in known and vars(known[kind.name]) == vars(kind)
+        if self._settings.shutdown_on_close or not repeated:
+            self.add_kind(kind)
 
     def set_target(self, kind: str | None, workers: int | Adapt, driver: Driver) -> int:
         """For one kind, or for all, later ones included. Returns the target's id."""
@@ -95,6 +123,10 @@ class PoolServer:
         """One that reflects every earlier call. Raises once the pool is closed."""
         assert self._reconciler
         return await self._reconciler.next_snapshot(at_once)
+
+    def busy_at(self) -> float:
+        """When a task last ran or waited for a worker on its way, on the snapshots' clock."""
+        return self._reconciler.busy_at if self._reconciler else 0
 
     def logs(self) -> dict[str, str]:
         """Those that Dask cannot fetch: of agents, and of workers that have died."""

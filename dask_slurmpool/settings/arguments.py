@@ -20,7 +20,10 @@ from ..errors import SettingsError, nearest
 from ..model.tunables import MOST_NODES, MOST_WORKERS
 from . import directives, job_class, scheduler, values, worker_args
 
-COMMANDS = ("salloc", "sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo", "apptainer")
+COMMANDS = (
+    *("salloc", "sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo"),
+    *("apptainer", "python"),
+)
 DASK_WORKER = "distributed.cli.dask_worker"
 MOST_CORES = 100_000
 _OWN_SECTION = "slurmpool"
@@ -132,6 +135,11 @@ class Arguments:
     lease_timeout: float = _setting(values.seconds(10, 14 * values.DAY), 120.0)
     lease_port: int = _setting(values.whole(0, 65535), 0)
     start_timeout: float = _setting(values.seconds(1, values.YEAR), 600.0)
+    # The server.
+    server: str = _setting(values.choice("auto", "driver", "login", "job"), "auto")
+    server_directives: Mapping[str, str | None] = _setting(directives.parse, {})
+    shutdown_on_close: bool = _setting(values.flag, True)
+    no_client_timeout: float = _setting(values.seconds(1, values.YEAR), 1800.0)
     # The site.
     site: str | None = _setting(_site)
     token: Callable[[], str] | None = _setting(_token)
@@ -168,7 +176,8 @@ def collect_arguments(given: Mapping[str, Any], config_name: str | None = None) 
         if given[name] is not None:
             raise SettingsError(f"{name} cannot apply: {_UNSUPPORTED[name]}.")
     _refuse_unknown(given.keys() - _UNSUPPORTED - {"job_cls"}, "argument")
-    job = job_class.read(given.get("job_cls"))
+    job = given.get("job_cls")
+    job = job if isinstance(job, job_class.JobClass) else job_class.read(job)
     _refuse_misplaced(config_name)
     sections = (
         ["slurm", _OWN_SECTION]
@@ -189,6 +198,16 @@ def collect_arguments(given: Mapping[str, Any], config_name: str | None = None) 
             reader = partial(values.walltime, ambiguous_from=60)
         checked[name] = values.read(label, value, reader)
     return Arguments(**job.apply(checked))
+
+
+def changed_jobqueue_config() -> dict[str, Any]:
+    """What this process's configuration has under `jobqueue`, besides dask-jobqueue's defaults."""
+    defaults = dask.config.merge(*dask.config.defaults).get("jobqueue", {})
+    return {
+        name: {k: v for k, v in section.items() if v != defaults.get(name, {}).get(k)}
+        for name, section in dask.config.get("jobqueue").items()
+        if isinstance(section, Mapping)
+    }
 
 
 _GROUP = ("cores", "memory", "processes", "job_cpu", "job_mem")

@@ -42,7 +42,12 @@ class Settings(Arguments):
 
     @classmethod
     def read(cls, given: Mapping[str, Any], config_name: str | None = None) -> "Settings":
-        fields = dict(vars(collect_arguments(given, config_name)))
+        return cls.of(collect_arguments(given, config_name), given)
+
+    @classmethod
+    def of(cls, arguments: Arguments, given: Mapping[str, Any]) -> "Settings":
+        """`given` are those of the `arguments` that came from no file."""
+        fields = dict(vars(arguments))
         options = fields["job_extra_directives"] = dict(fields["job_extra_directives"])
         fields["job_name"] = options.pop("job-name", None) or fields["job_name"]
         if "nodes" in options:
@@ -62,10 +67,9 @@ class Settings(Arguments):
         fields |= {name: args.options.pop(name) for name in _AS_ARGUMENTS if name in args.options}
         if fields["site"] == "local":
             fields |= {"max_nodes": 1, "nodes_per_allocation": 1, "exclusive": True}
-        prefix = fields["job_name"].replace(",", "_")  # Slurm's name filters split at commas
         settings = cls(
             **fields,
-            pool_name=f"{prefix}-{secrets.token_hex(4)}",
+            pool_name=unique_name(fields["job_name"]),
             slurm_cluster=options.pop("clusters", None),
             worker_args=args,
         )
@@ -221,6 +225,12 @@ class Settings(Arguments):
             "With slurmrestd no Slurm command is run, so `commands` can name only apptainer.": (
                 rest and self.commands.keys() - {"apptainer"}
             ),
+            "server='job' needs Slurm's commands. Use server='login'.": (
+                self.server == "job" and (rest or self.site == "local")
+            ),
+            "server='driver' ends with the driver, so shutdown_on_close=False cannot apply.": (
+                self.server == "driver" and not self.shutdown_on_close
+            ),
             "token applies only where `site` is the URL of slurmrestd.": self.token and not rest,
             "Name no kind 'default' when `cores` and `memory` are given: they define it.": (
                 self.cores and "default" in self.kinds
@@ -240,6 +250,11 @@ class Settings(Arguments):
                 Path(self.log_directory).mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise SettingsError(f"log_directory cannot be made: {error}") from None
+
+
+def unique_name(job_name: str) -> str:
+    # Slurm's name filters split at commas.
+    return f"{job_name.replace(',', '_')}-{secrets.token_hex(4)}"
 
 
 def _gpus(

@@ -59,12 +59,22 @@ class WorkerKind:
     job_extra_directives: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_given", self._fields())
         for name, reader in _READERS.items():
             if (value := getattr(self, name)) is not None or name in ("cores", "memory"):
                 object.__setattr__(self, name, values.read(name, value, reader))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_worker_kind, ("", {**vars(self), "env": self.env and dict(self.env)})
+        return as_worker_kind, ("", self._fields())
+
+    def _fields(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in _READERS}
+        return fields | {"env": dict(self.env) if isinstance(self.env, Mapping) else self.env}
+
+
+def as_written(description: Any) -> Any:
+    """A kind's fields before its paths were resolved, for another host to resolve."""
+    return vars(description)["_given"] if isinstance(description, WorkerKind) else description
 
 
 def as_worker_kind(name: str, description: Any) -> WorkerKind:

@@ -44,8 +44,13 @@ class Dashboard:
         application.add_handlers(".*", routes)
 
     @property
+    def place(self) -> tuple[str, int, str, str]:
+        """Its address and port, the host's name for others, and the first page."""
+        return *self._address, self._prefix + self._first_page
+
+    @property
     def access(self) -> links.Access:
-        return links.access(*self._address, self._prefix + self._first_page, self._local_browser)
+        return links.access(*self.place, self._local_browser)
 
 
 class _Page(web.RequestHandler):

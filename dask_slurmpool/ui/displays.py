@@ -1,11 +1,13 @@
 """The displays of one cluster, from its start to its close."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from distributed import Scheduler
 from distributed.core import Status
 
+from ..model.snapshot import Snapshot
 from ..settings.cluster import Settings
 from ..tasks import Tasks
 from . import html
@@ -17,19 +19,25 @@ from .widget import Controlled, Widget
 _REFRESH_SECONDS = 1
 
 
+def pool_dashboard(
+    scheduler: Scheduler, snapshot: Callable[[], Snapshot], settings: Settings
+) -> Dashboard:
+    prefix = settings.scheduler_options.get("http_prefix") or ""
+    local_browser = settings.site is not None  # "local", or Slurm is elsewhere
+    return Dashboard(scheduler, snapshot, prefix, local_browser)
+
+
 class Displays:
-    """Owns a cluster's dashboard page, HTML view and notebook widget."""
+    """Owns a cluster's dashboard link, HTML view and notebook widget."""
 
     def __init__(self, cluster: Controlled) -> None:
         self._cluster = cluster
-        self._dashboard: Dashboard | None = None
+        self._access: Callable[[], Access] = Access
         self._widget: Widget | None = None
         self._tasks = Tasks()
 
-    def open(self, scheduler: Scheduler, settings: Settings) -> None:
-        prefix = settings.scheduler_options.get("http_prefix") or ""
-        local_browser = settings.site is not None  # "local", or Slurm is elsewhere
-        self._dashboard = Dashboard(scheduler, lambda: self._cluster.ledger, prefix, local_browser)
+    def open(self, access: Callable[[], Access]) -> None:
+        self._access = access
         self._tasks.start(self._refresh_regularly())
 
     async def close(self) -> None:
@@ -39,7 +47,7 @@ class Displays:
 
     @property
     def access(self) -> Access:
-        return self._dashboard.access if self._dashboard else Access()
+        return self._access()
 
     def html(self) -> str:
         return self._head() + html.render(view(self._cluster.ledger))

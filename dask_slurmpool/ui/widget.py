@@ -47,7 +47,11 @@ class Widget:
     def refresh(self) -> None:
         """Any thread may call this."""
         with self._lock:
-            snapshot, rows = self._cluster.ledger, self._controls.children
+            try:
+                snapshot, rows = self._cluster.ledger, self._controls.children
+            except SlurmPoolError as error:  # a server elsewhere is out of reach
+                self._pool.value = html.fill("error.html", text=str(error))
+                return
             self._head.value = self._draw_head()
             self._pool.value = html.render(view(snapshot))
             new = list(enumerate(snapshot.kinds.items()))[len(rows) :]

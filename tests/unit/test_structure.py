@@ -16,7 +16,7 @@ from dask_slurmpool.dask_internals.check import PARTS
 ROOT = Path(dask_slurmpool.__file__).parent
 ORDER = (
     "node errors limits model debug tasks planning jobqueue settings shell slurm launch "
-    "dask_internals server client ui cluster cli __init__ __main__"
+    "dask_internals server client ui remote lifecycle cluster cli __init__ __main__"
 )
 TREES = {file.relative_to(ROOT): ast.parse(file.read_text()) for file in ROOT.rglob("*.py")}
 
@@ -41,7 +41,11 @@ def test_each_part_imports_only_from_those_before_it():
 
 
 def test_the_interfaces_use_the_server_only_through_its_api():
-    files = [file for file in TREES if part(file) in ("client", "ui", "cluster", "cli")]
+    files = [
+        file
+        for file in TREES
+        if part(file) in ("client", "ui", "remote", "lifecycle", "cluster", "cli")
+    ]
     used = {name[1] for file in files for name in imports(file) if name[0] == "server"}
     assert used == {"server", "trial", "keys"}
 

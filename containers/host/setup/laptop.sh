@@ -10,6 +10,7 @@ setup_laptop() {
     printf 'Host hpc\n    HostName login\n    User user\n' |
         install -m 600 -o ada -g ada /dev/stdin $home/.ssh/config
     # It can send nothing but this, so no connection to it can be made either.
+    ip route flush default
     ip rule add priority 100 to "$(address_of login)" ipproto tcp dport 22 lookup main
     ip rule add priority 200 prohibit
 }

@@ -1,0 +1,155 @@
+"""A lasting pool, and the commands that act on one, with this machine as the site."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from distributed import Client, fire_and_forget
+from distributed.core import Status
+from support import cli, eventually, has_ended, start_driver
+
+from dask_slurmpool import SettingsError, SlurmCluster, SlurmPoolError, WorkerKind
+from dask_slurmpool.cli import main
+
+# A name is text, in every path and command.
+NAME = "../-é $(touch x) '%j"
+LASTING = {
+    "name": NAME,
+    "shutdown_on_close": False,
+    "site": "local",
+    "cores": 1,
+    "memory": "512MiB",
+    "scheduler_options": {"dashboard_address": None},
+}
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SCRATCH", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def _no_pool_is_left(home, stops_pools):
+    pass
+
+
+def files(home):
+    return [file for file in home.glob("**/dask-slurmpool/**/*") if file.is_file()]
+
+
+def test_it_outlives_a_killed_driver_and_close_and_serves_several_at_once(home):
+    with start_driver(f"""
+        from dask_slurmpool import SlurmCluster
+        client = SlurmCluster(n_workers=1, **{LASTING!r}).get_client()
+        client.publish_dataset(answer=client.submit(abs, -42))
+        print("published")
+        input()
+    """) as driver:
+        driver.kill()
+    same = LASTING | {"memory": "0.5GiB"}
+    with SlurmCluster(**same) as first, first.get_client() as client:
+        assert client.get_dataset("answer").result() == 42
+        for _ in range(2):  # as when a cell is run again
+            first.add_kind("more", WorkerKind(cores=1, memory="512MiB"))
+        with SlurmCluster.from_name(NAME) as second:
+            second.scale(1, kind="more")
+            eventually(lambda: len(first.observed) == len(second.observed) == 2)
+            with second.get_client() as its_own:
+                assert its_own is not client
+    with pytest.raises(SlurmPoolError, match="The cluster is closed"):
+        first.scale(0)
+    with pytest.raises(SlurmPoolError, match="its pool goes on"):
+        first.shutdown()
+    assert [kind["running"] for kind in cli("status", NAME)["kinds"].values()] == [1, 1]
+
+    with pytest.raises(SettingsError, match=r"other settings of: env, memory\. .*from_name"):
+        SlurmCluster(**LASTING | {"memory": "1GiB", "env": {"A": "secret"}})
+    with pytest.raises(SettingsError, match="other settings of: shutdown_on_close"):
+        SlurmCluster(**LASTING | {"shutdown_on_close": True, "server": "login"})
+
+    pid = cli("status", NAME)["pid"]
+    watching, ending = SlurmCluster.from_name(NAME), SlurmCluster.from_name(NAME)
+    Client(ending).shutdown()
+    eventually(lambda: watching.status == Status.closed and has_ended(pid))
+    with pytest.raises(SlurmPoolError, match=r"closed\. The pool .* it was shut down"):
+        watching.scale(1)
+    with pytest.raises(SlurmPoolError, match="There is no pool named"):
+        SlurmCluster.from_name(NAME)
+    assert not files(home)
+
+
+def test_callers_at_once_get_one_pool():
+    program = (
+        "from dask_slurmpool import SlurmCluster; print(flush=True); input()\n"
+        f"print(SlurmCluster(**{LASTING!r}).job_name)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    callers = [subprocess.Popen([sys.executable, "-c", program], **pipes) for _ in range(3)]
+    for caller in callers:
+        caller.stdout.readline()
+    for caller in callers:
+        caller.stdin.write(b"\n")
+        caller.stdin.flush()
+    names = {caller.communicate()[0].decode().strip() for caller in callers}
+    assert names == {pool["job_name"] for pool in cli("list")}
+    assert len(names) == 1
+
+
+def test_a_running_task_keeps_it_and_neither_a_tasks_client_nor_a_look_does(home):
+    def wait_for(file):
+        __import__("distributed").get_client()
+        while not os.path.exists(file):  # noqa: PTH110
+            time.sleep(0.05)
+
+    with SlurmCluster(**LASTING, no_client_timeout=2) as cluster, cluster.get_client() as client:
+        cluster.scale(1)
+        fire_and_forget(client.submit(wait_for, str(home / "go")))
+        eventually(lambda: any(client.processing().values()))
+    time.sleep(4)  # the passing of time is what is tested
+    assert cli("status", NAME)["state"] == "running"
+    (home / "go").touch()
+
+    def ended():
+        ran = CliRunner().invoke(main, ["status", NAME])
+        return "ended at" in ran.output and ran.output
+
+    assert "it had no client and ran no task for 2 s" in eventually(ended)
+    with pytest.raises(SlurmPoolError, match="no_client_timeout"):
+        SlurmCluster.from_name(NAME)
+
+
+def test_the_commands_tell_a_live_pool_from_a_hung_one_and_a_dead_one(home, said):
+    SlurmCluster(**LASTING).close()
+    assert cli("scale", NAME, "1") == {"name": NAME, "kind": "default", "workers": 1}
+    eventually(lambda: cli("status", NAME)["kinds"]["default"]["running"] == 1)
+    assert "Job 1 holds localhost" in cli("logs", NAME)["server"]
+    assert f"{NAME}  running  login" in CliRunner().invoke(main, ["list"]).output
+    for words, error in {
+        ("scale", NAME, "1", "--kind=defualt"): "Did you mean 'default'?",
+        ("status", NAME[:-1]): f"Did you mean {NAME!r}?",
+    }.items():
+        ran = CliRunner().invoke(main, words)
+        assert (ran.exit_code, error in ran.output) == (1, True)
+
+    os.kill(pid := cli("status", NAME)["pid"], signal.SIGKILL)
+    eventually(lambda: has_ended(pid))
+    assert [pool["state"] for pool in cli("list")] == ["dead"]
+    assert "was killed or has crashed" in CliRunner().invoke(main, ["scale", NAME, "1"]).output
+    assert "Job 1 holds localhost" in cli("logs", NAME)["server"]
+
+    SlurmCluster(**LASTING).close()
+    assert "what it had not saved is lost" in " ".join(said)
+    os.kill(pid := cli("status", NAME)["pid"], signal.SIGSTOP)
+    assert [pool["state"] for pool in cli("list")] == ["unresponsive"]
+    assert cli("stop", NAME)["reason"] == "its server had to be killed"
+    eventually(lambda: has_ended(pid))
+    assert not files(home)
+    assert not Path("x").exists()

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _no_pool_is_left(_nothing_leaks, stops_pools):
+    pass
