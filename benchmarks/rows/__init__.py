@@ -1,6 +1,6 @@
 """Every row, by the name that the command line takes."""
 
-from . import adapting, pipelines, running, sharing, starting, width
+from . import adapting, lasting, pipelines, running, sharing, starting, width
 
 ROWS = {
     "start": starting.START,
@@ -16,4 +16,5 @@ ROWS = {
     "idle": running.IDLE,
     "throughput": running.THROUGHPUT,
     "width": width.WIDTH,
+    "restart": lasting.RESTART,
 }

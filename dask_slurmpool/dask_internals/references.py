@@ -52,6 +52,7 @@ def _parts_of_client(client: Any) -> Iterator[object]:
     yield from client._state_handlers.values()
     yield from client.extensions.values()
     yield client.datasets
+    yield getattr(client, "_started", None)  # of an asynchronous one: a task whose result it is
 
 
 def _coroutines(task: asyncio.Task[None] | None) -> Iterator[object]:

@@ -28,7 +28,7 @@ from . import messages, pools
 from .starting import Say
 
 # The calls that tell how they are getting on.
-SPEAKING = ("open_pool", "open_from_afar", "resume", "stop")
+SPEAKING = ("open_pool", "open_from_afar", "resume", "find_all", "stop")
 # How often the gateway says that it is at work. A write is also how it finds the driver gone.
 _BEAT_SECONDS = 2
 

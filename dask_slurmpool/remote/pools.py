@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 import ssl
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -69,7 +70,6 @@ async def open_pool(
     name: str | None, settings: Settings, driver: Driver, log_level: int, say: Say
 ) -> Pool:
     """Attach to the lasting pool of that name, or start one."""
-    settings.first_kinds()  # what is wrong with them is told before anything starts
     start, digests = Start.of(settings, driver, log_level), _digests(settings)
     name = name or settings.pool_name
     while True:
@@ -113,8 +113,15 @@ async def find_running(name: str) -> Pool:
     return found
 
 
-async def find_all() -> list[Pool]:
-    found = [pool for pool in await asyncio.gather(*map(_look, records.names())) if pool]
+async def find_all(say: Say) -> list[Pool]:
+    async def look(name: str) -> Pool | None:
+        try:
+            return await _look(name)
+        except SlurmPoolError as error:  # one that cannot be read hides no other
+            say(str(error))
+            return None
+
+    found = [pool for pool in await asyncio.gather(*map(look, records.names())) if pool]
     for pool in filter(_is_litter, found):
         _clear(pool.record)
     return [pool for pool in found if not _is_litter(pool)]
@@ -325,6 +332,10 @@ def _digests(settings: Settings) -> dict[str, str]:
     names = {field.name for field in dataclasses.fields(Arguments)} - set(_NOT_COMPARED)
     found = {name: getattr(settings, name) for name in sorted(names | {"slurm_cluster"})}
     found["kinds"] = [as_worker_kind(*pair) for pair in settings.kinds.items()], [*settings.kinds]
+    # As they were resolved: a path may be relative, and the Python may be named or implied.
+    software = [kind.software for kind in settings.first_kinds()]
+    found["image"] = sorted({str(one.image) for one in software})
+    found["python"] = sorted({one.python for one in software} - {(), (sys.executable,)})
     return {
         name: hashlib.sha256(json.dumps(_plain(value)).encode()).hexdigest()[:16]
         for name, value in found.items()
