@@ -29,7 +29,7 @@ def pool(cores: int = 1, **settings: Any) -> Any:
 
     settings.setdefault("queue", "whole")
     if "kinds" not in settings:
-        settings |= {"cores": cores, "processes": 1, "memory": f"{cores}GiB"}
+        settings = {"cores": cores, "processes": 1, "memory": f"{cores}GiB", **settings}
     return SlurmCluster(**settings)
 
 

@@ -55,6 +55,8 @@ class Yielder:
 
 def unexpected(error: Exception, where: str) -> Notice:
     """The warning for an error that no code expects. Its traceback goes to the debug log."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
     debug("Unexpected error in %s:\n%s", where, "".join(traceback.format_exception(error)))
     text = f"Unexpected error in {where}, which the pool will try to get past: {error!r}"
     return Notice(text, (where, type(error).__name__))

@@ -206,6 +206,12 @@ def apptainer_missing(*nodes: str) -> Iterator[None]:
         yield
 
 
+def mounted(host: str, folder: Path, options: str) -> AbstractContextManager[None]:
+    """On that host alone, an empty tmpfs with these options covers the folder."""
+    path = shlex.quote(str(folder))
+    return _changed(host, f"mount -t tmpfs -o {options} tmpfs {path}", undo=f"umount -l {path}")
+
+
 def login_script(node: str, line: str) -> AbstractContextManager[None]:
     """Login shells on ``node`` run this line."""
     file = "/etc/profile.d/staged.sh"

@@ -1,6 +1,6 @@
 """Every row, by the name that the command line takes."""
 
-from . import adapting, pipelines, running, sharing, starting, width
+from . import adapting, parking, pipelines, running, sharing, starting, width
 
 ROWS = {
     "start": starting.START,
@@ -15,5 +15,7 @@ ROWS = {
     "busy": sharing.BUSY,
     "idle": running.IDLE,
     "throughput": running.THROUGHPUT,
+    "park": parking.LARGE,
+    "park-small": parking.SMALL,
     "width": width.WIDTH,
 }

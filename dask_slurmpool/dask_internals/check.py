@@ -17,17 +17,20 @@ PARTS = {
         "client_releases_keys "
         "clients contact_address extensions get_comm_cost handle_worker_status_change handlers "
         "host_info idle listen_address periodic_callbacks plugins remove_worker "
-        "request_acquire_replicas resources restart_workers rpc running stream_comms tasks "
-        "transition transitions workers"
+        "resources restart_workers rpc running stream_comms tasks "
+        "transition transitions workers "
+        "add_replica bulk_schedule_unrunnable_after_adding_worker client_desires_keys gather "
+        "gather_on_worker get_who_has is_rootish new_task remove_replica stream_handlers "
+        "update_data valid_workers worker_plugins worker_send"
     ),
     "distributed.scheduler:TaskState": (
         "actor dependencies dependents get_nbytes host_restrictions key loose_restrictions prefix "
         "priority processing_on resource_restrictions state suspicious waiters waiting_on who_has "
-        "worker_restrictions"
+        "worker_restrictions has_lost_dependencies run_spec set_nbytes"
     ),
     "distributed.scheduler:WorkerState": (
         "actors address clean executing has_what long_running memory_limit name nbytes nthreads "
-        "occupancy processing resources status"
+        "occupancy processing resources status host last_seen server_id"
     ),
     "distributed.scheduler:TaskPrefix": "duration_average max_exec_time suspicious",
     "distributed.scheduler:ClientState": "wants_what",
@@ -36,7 +39,7 @@ PARTS = {
         "_calculate_worker_for active_shuffles"
     ),
     "distributed.shuffle._core:SchedulerShuffleState": "participating_workers",
-    "distributed.shuffle._core": "barrier_key",
+    "distributed.shuffle._core": "barrier_key id_from_key",
     "distributed.client:Client": "_start _start_arg _timeout connection_args rpc scheduler_file",
     "distributed.core:ConnectionPool": "connection_args",
     "distributed.comm:Comm": "_instances",
@@ -46,8 +49,11 @@ PARTS = {
     "distributed.security:Security": "_get_tls_context",
     "distributed.nanny": "WorkerProcess",
     "distributed.nanny:Nanny": "close_gracefully instantiate",
-    "distributed.worker:Worker": "_instances handle_stimulus trigger_profile",
-    "distributed.worker_state_machine": "UnpauseEvent",
+    "distributed.worker:Worker": "_instances execute handle_stimulus trigger_profile",
+    "distributed.worker": "get_data_from_worker",
+    "distributed.publish:PublishExtension": "datasets",
+    "distributed.protocol.utils": "host_array",
+    "distributed.worker_state_machine": "RescheduleEvent UnpauseEvent",
     "distributed.worker_state_machine:WorkerState": "available_resources running tasks",
     "distributed.protocol.core": "pickle",
     "dask.context:GlobalMethod": "__get__ _key",

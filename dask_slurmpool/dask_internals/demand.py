@@ -10,7 +10,7 @@ from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
-from distributed.scheduler import TaskPrefix, TaskState
+from distributed.scheduler import TaskPrefix, TaskState, WorkerState
 
 from ..model.kinds import Kind
 from ..model.targets import Batch
@@ -30,6 +30,7 @@ class Bucket:
     needs: Needs
     prefix: TaskPrefix
     keys: set[Key] = field(default_factory=set)
+    placed: int = 0  # those that are on a worker
     # Dask's own average follows the last few tasks, so that one slow task would buy a node.
     finished: int = 0
     seconds: float = 0
@@ -47,7 +48,7 @@ class Bucket:
         # A task that takes all of a resource takes all of the worker's threads with it.
         at_once = min([kind.threads, *(kind.resources[r] // n for r, n in self.needs if n > 0)])
         tasks = math.ceil(len(self.keys) * kind.threads / at_once)
-        return Batch(tasks, self.duration)
+        return Batch(tasks, self.duration, self.prefix.name, len(self.keys) > self.placed)
 
 
 def kind_for(needs: Needs, kinds: Sequence[Kind]) -> Kind | None:
@@ -76,8 +77,10 @@ class RunnableTasks(SchedulerPlugin):
         self._waiting: Counter[Needs] = Counter()
         self.pinned: dict[TaskState, float] = {}  # waiting for particular workers, and since when
         self.longest_task = 0.0
-        self.assigned = 0  # times that a task has been given to a worker
-        self.processing: set[Key] = set()
+        self.processing: dict[Key, Bucket] = {}
+        self.used: set[WorkerState | None] = (
+            set()
+        )  # that have been given a task; the reader clears it
 
     def buckets(self) -> Iterator[Bucket]:
         for name, bucket in list(self._buckets.items()):
@@ -98,7 +101,8 @@ class RunnableTasks(SchedulerPlugin):
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **details: Any) -> None:
         # This runs several times for every task.
-        self.processing.discard(key)
+        if bucket := self.processing.pop(key, None):
+            bucket.placed -= 1
         if (needs := self._blocked.pop(key, None)) is not None:
             self._waiting[needs] -= 1
         if finish == "waiting":
@@ -112,10 +116,7 @@ class RunnableTasks(SchedulerPlugin):
                         self._count(bucket, span["stop"] - span["start"])
             return
         task = self._scheduler.tasks[key]
-        if finish == "processing":
-            self.processing.add(key)
-            self.assigned += 1
-        elif finish == "no-worker" and (task.worker_restrictions or task.host_restrictions):
+        if finish == "no-worker" and (task.worker_restrictions or task.host_restrictions):
             self.pinned[task] = time.monotonic()
         if key not in self._bucket_of:
             needs = needs_of(task)
@@ -124,6 +125,10 @@ class RunnableTasks(SchedulerPlugin):
                 self._on_new_work()
             bucket.keys.add(key)
             self._bucket_of[key] = bucket
+        if finish == "processing":
+            bucket = self.processing[key] = self._bucket_of[key]
+            bucket.placed += 1
+            self.used.add(task.processing_on)
 
     def set_aside(self, task: TaskState) -> None:
         """No new worker could run it, so it is no demand until its state changes."""

@@ -3,8 +3,10 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
+from dask.typing import Key
 from distributed import Scheduler
 from distributed.collections import LRU
 from distributed.comm import Comm
@@ -13,6 +15,7 @@ from distributed.scheduler import WorkerState
 from ..model.sizes import count
 
 REMEMBERED = 20_000
+_NAMED = 5
 _SWEEP_SECONDS = 2
 # The scheduler often loses a worker before the pool knows why.
 _CAUSE_SECONDS = 2.5
@@ -41,6 +44,7 @@ class Departures:
         self._gone: LRU[str, None] = LRU(REMEMBERED)
         self._causes: LRU[str, str] = LRU(REMEMBERED)
         self._lost: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._keys: defaultdict[str, list[Key]] = defaultdict(list)  # a few of those
         self._tell_at = self._sweep_at = 0.0
 
     def record(self, worker: WorkerState, removal: dict[str, Any], drained: bool) -> None:
@@ -49,9 +53,11 @@ class Departures:
         if self._sweep_at < loop.time() + _SWEEP_SECONDS / 2:  # its comms close a moment later
             self._sweep_at = loop.call_later(_SWEEP_SECONDS, free_broken_comms).when()
         lost = Counter(actor=len(worker.actors))
-        if not drained:
+        if not drained and (removal["lost-computed-tasks"] or removal["lost-scattered-tasks"]):
             lost["result"] = len(removal["lost-computed-tasks"])
             lost["scattered value"] = len(removal["lost-scattered-tasks"])
+            keys = chain(removal["lost-scattered-tasks"], removal["lost-computed-tasks"])
+            self._keys[str(worker.name)] += islice(keys, _NAMED)
         if lost.total():
             if not self._lost:
                 self._tell_at = loop.time() + _CAUSE_SECONDS
@@ -69,14 +75,19 @@ class Departures:
         if not self._lost or asyncio.get_running_loop().time() < self._tell_at:
             return
         by_cause: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        keys: defaultdict[str, list[Key]] = defaultdict(list)
         for name, lost in self._lost.items():
             known = name in self._causes
             start = (
                 f"{self._causes[name]} while its workers" if known else "Workers left while they"
             )
             by_cause[start] += lost
+            keys[start] += self._keys.pop(name, ())
         self._lost.clear()
         for start, lost in by_cause.items():
             kinds = [what for what in _CONSEQUENCES if lost[what]]
             amounts = " and ".join(count(lost[what], what) for what in kinds)
-            yield " ".join([f"{start} held {amounts}.", *(_CONSEQUENCES[what] for what in kinds)])
+            names = ", ".join(map(repr, keys[start][:_NAMED]))
+            such_as = "such as " * (lost.total() > min(_NAMED, len(keys[start])))
+            text = f"{start} held {amounts}{f' ({such_as}{names})' * bool(names)}."
+            yield " ".join([text, *(_CONSEQUENCES[what] for what in kinds)])

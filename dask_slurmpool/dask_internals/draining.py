@@ -6,26 +6,31 @@ to go just now.
 
 import asyncio
 import contextlib
-import heapq
-import itertools
 import pickle
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from typing import Any
 
 import cloudpickle
+from dask.typing import Key
 from distributed import Scheduler
 from distributed.core import Status
 from distributed.protocol import deserialize
 from distributed.scheduler import TaskState, WorkerState
+from toolz import partition_all
 
+from .handover import Handover
+from .parking.saving import Failures
 from .patches import takes_part_in_shuffle
 
 STIMULUS = "slurmpool-drain"
-_KEYS_AT_ONCE = 2000
-# Data that has not moved for this long is asked for again, or left behind by a forced removal.
-_STALL_SECONDS = 10
-# Data that moves more slowly than this many bytes a second is taken not to move at all.
-_SLOWEST = 20e6
+_KEYS_AT_ONCE = 500
+# Results that could not be saved are tried again this often.
+_RETRY_SECONDS = 3
+# A forced removal leaves data behind once the worker has been silent for this long, and for as
+# long as pickling its largest result at this many bytes a second would take; or once no file of
+# the pool's has been finished for the longer time.
+_SILENCE_SECONDS, _SLOWEST = 15, 20e6
+_DISK_STALL_SECONDS = 300
 
 
 def _hold_back() -> bytes:
@@ -58,36 +63,53 @@ def is_irreplaceable(scheduler: Scheduler, worker: WorkerState) -> bool:
     )
 
 
+class _Stalled(Exception):
+    """Why a forced removal gives up on a worker's data."""
+
+
 class WorkerDrain:
-    """One worker's drain: first its tasks, then its data, then its removal."""
+    """One worker's drain: its data is copied while its tasks finish, and then it is removed."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         worker: WorkerState,
-        recipients: Callable[[], Sequence[WorkerState]],
+        handover: Handover,
         is_pinned: Callable[[], bool],
+        on_failures: Callable[[Failures], None],
     ) -> None:
-        """`recipients` are the running workers that its data should go to."""
-        self._scheduler, self._worker = scheduler, worker
-        self._recipients, self._is_pinned = recipients, is_pinned
+        """`on_failures` hears once of each result that cannot be saved."""
+        self._scheduler, self._worker, self._handover = scheduler, worker, handover
+        self._is_pinned, self._on_failures = is_pinned, on_failures
+        self._failures: Failures = {}
+        self._failed_at = 0.0
+        self._clock = asyncio.get_running_loop().time
 
-    async def run(self, at_once: bool, deadline: float) -> Collection[TaskState]:
+    async def run(self, at_once: bool, deadline: float) -> Collection[Key]:
         """Returns the results that would not move, if the worker has gone back to work for them."""
-        scheduler, worker = self._scheduler, self._worker
-        clock = asyncio.get_running_loop().time
+        scheduler, worker, clock = self._scheduler, self._worker, self._clock
         async for _ in self._until(lambda: at_once or clock() >= deadline or not self._is_pinned()):
             pass
         scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
-        if not at_once:
-            async for _ in self._until(lambda: not worker.processing):
-                await self._give_back_tasks()
-        if stuck := await self._move_data(at_once, deadline):
+        try:
+            async with asyncio.TaskGroup() as group:
+                beside = group.create_task(self._watch() if at_once else self._give_back_tasks())
+                await self._save(at_once, deadline)
+                beside.cancel()
+        except* _Stalled as stalled:
+            left = filter(self._handover.is_only_here, worker.has_what)
+            self._note({task.key: str(stalled.exceptions[0]) for task in left})
+        if worker.status == Status.closed:
+            return ()
+        if not at_once and (
+            stuck := [task.key for task in worker.has_what if self._is_stuck(task)]
+        ):
             await self._run_on_worker(_RESUME)  # or a task that needs them would wait for ever
             return stuck
-        # No await lies between the last look at its data and this.
+        # Dask's shuffle plugin remembers what it has restarted for each stimulus.
+        stimulus = f"{STIMULUS}-{worker.server_id}"
         await scheduler.remove_worker(
-            worker.address, stimulus_id=STIMULUS, expected=True, close=False
+            worker.address, stimulus_id=stimulus, expected=True, close=False
         )
         return ()
 
@@ -103,74 +125,79 @@ class WorkerDrain:
         return await rpc.run(function=function, args=pickle.dumps(()), kwargs=pickle.dumps({}))
 
     async def _give_back_tasks(self) -> None:
+        async for _ in self._until(lambda: not self._worker.processing):
+            with contextlib.suppress(OSError):  # if it has died, the scheduler is about to notice
+                reply = await self._run_on_worker(_HOLD_BACK)
+                await self._release(deserialize(reply["result"].header, reply["result"].frames))
+
+    async def _release(self, keys: Iterable[Key]) -> None:
         scheduler, worker = self._scheduler, self._worker
-        with contextlib.suppress(OSError):  # if it has died, the scheduler is about to notice
-            reply = await self._run_on_worker(_HOLD_BACK)
-            unstarted = deserialize(reply["result"].header, reply["result"].frames)
-            for batch in _batches(iter(unstarted)):
+        for batch in partition_all(_KEYS_AT_ONCE, keys):
+            if worker.status != Status.closed:
                 # A worker that was paused may have said "running" since.
                 scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
-                tasks = filter(None, map(scheduler.tasks.get, batch))
-                back = {t.key: "released" for t in tasks if t.processing_on is worker}
-                scheduler.transitions(back, STIMULUS)  # type: ignore[arg-type]
-                await asyncio.sleep(0)
+            tasks = filter(None, map(scheduler.tasks.get, batch))
+            back = {task.key: "released" for task in tasks if task.processing_on is worker}
+            scheduler.transitions(back, STIMULUS)  # type: ignore[arg-type]
+            await asyncio.sleep(0)
 
-    async def _move_data(self, at_once: bool, deadline: float) -> Collection[TaskState]:
-        clock = asyncio.get_running_loop().time
-        asked: dict[TaskState, WorkerState] = {}
-        moved_at = clock()
-        async for _ in self._until(lambda: next(self._only_here(), None) is None):
-            waiting = {
-                task: recipient
-                for task, recipient in asked.items()
-                if self._is_only_here(task) and recipient.status == Status.running
-            }
-            if len(waiting) < len(asked):
-                moved_at = clock()
-            allowed = _STALL_SECONDS + max((t.get_nbytes() for t in waiting), default=0) / _SLOWEST
-            asked, stalled = waiting, clock() - moved_at > allowed
-            if asked and not stalled:
+    async def _save(self, at_once: bool, deadline: float) -> None:
+        """Returns once the worker has nothing left that could be saved."""
+        worker, handover, clock = self._worker, self._handover, self._clock
+        async for _ in self._until(lambda: False):
+            finished, urgent = at_once or not worker.processing, clock() >= deadline
+            here = await handover.only_here(list(worker.has_what))
+            retry = clock() - self._failed_at > _RETRY_SECONDS and not at_once
+            to_try = here if retry else [task for task in here if task.key not in self._failures]
+            failures = await handover.run(to_try, urgent)
+            self._note(failures)
+            left = await handover.only_here(here)
+            if not finished or (left and urgent and not at_once):
+                continue  # a successor may yet come, or room on the disk
+            if at_once:
+                await self._release([task.key for task in worker.processing])
+            elif left and all(task.key in self._failures for task in left):
+                return
+            elif left:
                 continue
-            recipients = self._recipients()
-            if at_once and (stalled or not recipients):
-                break
-            if stalled and asked and clock() < deadline:
-                return asked
-            asked = self._ask(next(_batches(self._only_here())), recipients) if recipients else {}
-            moved_at = clock()
-        return ()
+            await self._let_go()
+            # No await lies between this last look at its data and its removal.
+            if not any(map(handover.is_only_here, worker.has_what - {*left})):
+                return
 
-    def _only_here(self) -> Iterator[TaskState]:
-        return filter(self._is_only_here, self._worker.has_what)
+    def _note(self, failures: Failures) -> None:
+        if failures and self._worker.status != Status.closed:
+            self._failed_at = self._clock()
+            if new := {key: why for key, why in failures.items() if key not in self._failures}:
+                self._on_failures(new)
+            self._failures |= failures
 
-    def _is_only_here(self, task: TaskState) -> bool:
-        holders = task.who_has or ()
-        staying = (Status.running, Status.paused)
-        return (
-            self._worker in holders
-            and not task.actor  # an actor cannot move
-            and not any(other.status in staying and other is not self._worker for other in holders)
-        )
+    def _is_stuck(self, task: TaskState) -> bool:
+        return task.key in self._failures and self._handover.is_only_here(task)
 
-    def _ask(
-        self, tasks: Sequence[TaskState], recipients: Sequence[WorkerState]
-    ) -> dict[TaskState, WorkerState]:
-        """Give each result to whoever then has the most memory free."""
-        free = [
-            (recipient.nbytes - recipient.memory_limit, index)
-            for index, recipient in enumerate(recipients)
-        ]
-        heapq.heapify(free)
-        asked = {}
-        for task in tasks:
-            used, index = free[0]
-            heapq.heapreplace(free, (used + task.get_nbytes(), index))
-            asked[task] = recipients[index]
-        for recipient in set(asked.values()):
-            keys = [task.key for task, its in asked.items() if its is recipient]
-            self._scheduler.request_acquire_replicas(recipient.address, keys, stimulus_id=STIMULUS)
-        return asked
+    async def _let_go(self) -> None:
+        """Drop the replicas that are safe elsewhere. Dask's removal would do all in one go."""
+        worker = self._worker
+        for batch in partition_all(_KEYS_AT_ONCE, list(worker.has_what)):
+            for task in batch:
+                if task in worker.has_what and not (
+                    task.actor or self._handover.is_only_here(task)
+                ):
+                    self._scheduler.remove_replica(task, worker)
+            await asyncio.sleep(0)
 
-
-def _batches(items: Iterator[Any]) -> Iterator[list[Any]]:
-    return iter(lambda: list(itertools.islice(items, _KEYS_AT_ONCE)), [])
+    async def _watch(self) -> None:
+        """A task that holds the GIL, or a file system that hangs, must not keep the node."""
+        worker, silent, stalled = self._worker, 0, 0
+        while True:
+            # Counted in rounds, since the server itself may have been stopped.
+            last_seen, progress_at = worker.last_seen, self._handover.progress_at
+            await asyncio.sleep(1)
+            silent = (silent + 1) * (worker.last_seen == last_seen)
+            stalled = (stalled + 1) * (self._handover.progress_at == progress_at)
+            if silent > _SILENCE_SECONDS:
+                largest = max((task.get_nbytes() for task in worker.has_what), default=0)
+                if silent > _SILENCE_SECONDS + largest / _SLOWEST:
+                    raise _Stalled(f"worker {worker.name} does not answer")
+            if stalled > _DISK_STALL_SECONDS + worker.nbytes / _SLOWEST:
+                raise _Stalled("the file system does not answer")

@@ -59,6 +59,12 @@ def takes_part_in_shuffle(scheduler: Scheduler, address: str) -> bool:
     )
 
 
+def feeds_shuffle(task: TaskState) -> bool:
+    from distributed.shuffle._core import id_from_key
+
+    return any(id_from_key(dependent.key) for dependent in task.dependents)
+
+
 def restart_without(scheduler: Scheduler, draining: Container[Any]) -> None:
     """Dask waits for as many workers as there were, but a draining one does not come back."""
     restart = scheduler.restart_workers

@@ -6,7 +6,7 @@ another kind is busier.
 """
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from distributed import Scheduler
@@ -20,7 +20,12 @@ _WORTH_MOVING_SECONDS = 0.1
 Asked = set[tuple[TaskState, WorkerState]]
 
 
-def steal_within_kind(scheduler: Scheduler, workers: Collection[WorkerState], asked: Asked) -> None:
+def steal_within_kind(
+    scheduler: Scheduler,
+    workers: Collection[WorkerState],
+    asked: Asked,
+    is_ending: Callable[[WorkerState], bool],
+) -> None:
     """`asked` remembers requests: a task that stayed where it was had started, as the scheduler
     learns only from the next heartbeat.
     """
@@ -36,7 +41,9 @@ def steal_within_kind(scheduler: Scheduler, workers: Collection[WorkerState], as
     victims = [w for w in workers if len(w.processing) > w.nthreads and backlog(w) > 0]
     if not victims:
         return
-    thieves = [w for w in workers if w.status == Status.running and backlog(w) < 0]
+    thieves = [
+        w for w in workers if w.status == Status.running and backlog(w) < 0 and not is_ending(w)
+    ]
     fair = sum(map(backlog, victims)) // (len(victims) + len(thieves))
     moves = _MOVES_AT_ONCE
     for victim in sorted(victims, key=backlog, reverse=True):

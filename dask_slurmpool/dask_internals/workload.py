@@ -7,13 +7,15 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.collections import LRU
 from distributed.core import Status
 from distributed.scheduler import WorkerState
+from toolz import groupby
 
 from ..errors import SlurmPoolError
 from ..model.events import (
@@ -29,16 +31,22 @@ from ..model.events import (
     WorkerKept,
 )
 from ..model.kinds import Kind, kind_name
+from ..model.sizes import listed
 from ..model.targets import Batch, Demand, Load, Observation, PinnedTask, SchedulerState
-from ..model.tunables import GRACE
+from ..model.tunables import CLOSE_TIMEOUT, GRACE
 from ..tasks import Tasks, Yielder, unexpected
 from . import patches
 from .blame import Blame
 from .demand import RunnableTasks, awaited_by_tasks, kind_for, needs_of, supplies
 from .departures import REMEMBERED, Departures
 from .draining import STIMULUS, WorkerDrain, is_irreplaceable
+from .handover import Handover
+from .history import History
 from .holds import Holds, fail, is_held
+from .parking import Parking, datasets
+from .parking.saving import Failures
 from .quarantine import Quarantine
+from .refusals import Refusals
 from .stealing import Asked, steal_within_kind
 
 _FAILED_AT_ONCE = 500
@@ -61,6 +69,7 @@ class Workload(SchedulerPlugin):
         on_close: Callable[[], Awaitable[None]],
         has_crash_reports: bool,
         longest_silence: float,
+        park_directory: str | Literal[False] | None,
     ) -> None:
         """A worker's connection is kept through `longest_silence` seconds."""
         self._scheduler, self._post, self._wake = scheduler, post, wake
@@ -76,13 +85,19 @@ class Workload(SchedulerPlugin):
         self._last_running: LRU[str, Sequence[str]] = LRU(REMEMBERED)
         self._immovable: LRU[str, Sequence[Key]] = LRU(REMEMBERED)  # by worker
         self._nudged = False
-        self._assigned = 0
+        self._not_parked = (
+            "park_directory=False" if park_directory is False else ""
+        )  # the last cause
         self._ttl_from = 0.0
         self._tasks = Tasks()
         self._departures, self._holds = Departures(scheduler), Holds(scheduler)
         self._blame = Blame(scheduler, self._holds)
         self._quarantine = Quarantine(scheduler, self._holds, self._blame.allowed)
         self._runnable = RunnableTasks(scheduler, self._nudge)
+        self._history, self._refusals = History(scheduler), Refusals(scheduler)
+        self._parking = Parking(
+            scheduler, park_directory, self._holds, lambda: self._kinds, self._history.cost_of, post
+        )
         scheduler.add_plugin(self)
         scheduler.add_plugin(self._runnable)
         patches.confine_shuffles(scheduler)
@@ -97,36 +112,45 @@ class Workload(SchedulerPlugin):
         self._kinds, runnable, ordered = kinds, self._runnable, list(kinds.values())
         pinned = tuple(islice(self._pinned(), _FAILED_AT_ONCE))
         batches: dict[str, list[Batch]] = {name: [] for name in kinds}
-        unserved, general = {}, False
+        unserved, general, durations = {}, False, self._history.durations()
         for bucket in runnable.buckets():
             general |= not bucket.needs
+            if bucket.duration is None:  # none has finished, but some have run for this long
+                durations.setdefault(bucket.prefix.name, bucket.prefix.max_exec_time)
             if kind := kind_for(bucket.needs, ordered):
                 batches[kind.name].append(bucket.batch_for(kind))
             elif not self._offered(bucket.needs):
                 unserved[bucket.needs] = dict(bucket.needs)
         demand, pause, waiting = {}, Yielder(), runnable.waiting_by_kind(ordered)
+        used, runnable.used = runnable.used, set()
         nested = awaited_by_tasks(self._scheduler)
         awaited = {kind_for(needs, ordered) for needs in nested or ()}
         for name, kind in kinds.items():
             workers = self._by_kind[name]
+            if self._parking.loader.awaited[name]:  # somebody wants what only a worker can read
+                batches[name].append(Batch(1, None))
             holders = [worker for worker in workers if worker.has_what] if adaptive else []
             demand[name] = Demand(
                 batches[name],
                 bytes_held=sum(worker.nbytes for worker in holders),
                 holds_data=bool(holders),
+                ran=not workers.isdisjoint(used) or any(worker.processing for worker in holders),
                 waiting=waiting[name],
                 seceded=sum(len(worker.long_running) for worker in workers) if nested else 0,
                 awaited=kind in awaited,
             )
             await pause()
-        before, self._assigned = self._assigned, runnable.assigned
         return Observation(
             demand,
             tuple(unserved.values()),
             pinned,
-            ran=before != self._assigned or bool(runnable.processing),
+            ran=bool(used or runnable.processing),
             general=general,
             longest_task=runnable.longest_task,
+            durations=durations,
+            can_park=self._parking.possible,
+            parking_takes=self._parking.seconds,
+            parked=self._parking.parked,
             workers=len(self._scheduler.running),
         )
 
@@ -150,6 +174,9 @@ class Workload(SchedulerPlugin):
             earlier.cancel()
         self._drains[name] = self._tasks.start(self._drain(name, at_once, deadline))
 
+    def refuse(self, names: Collection[str], functions: frozenset[str]) -> None:
+        self._refusals.refuse(names, functions)
+
     def remove_workers(
         self, names: Collection[str], cause: str, at_walltime: bool = False, suspect: bool = False
     ) -> None:
@@ -165,6 +192,8 @@ class Workload(SchedulerPlugin):
                 self._blame.cut_off(worker, self._last_running.pop(str(worker.name), ()))
         if suspect:
             self._quarantine.await_cause(names)
+        else:
+            self._history.ended(names, at_walltime)
         self._blame.clear(set(names))
         if workers:
             self._tasks.start(self._remove(workers))
@@ -193,6 +222,7 @@ class Workload(SchedulerPlugin):
     def fail(self, kind: str | None, error: SlurmPoolError, spare_general: bool) -> None:
         """Fail the waiting tasks of a kind that gets no worker; with None, those of no kind."""
         scheduler, kinds = self._scheduler, list(self._kinds.values())
+        self._parking.loader.refuse(kind, error)
         for bucket in list(self._runnable.buckets()):
             owner = kind_for(bucket.needs, kinds)
             if (owner and owner.name) != kind or (spare_general and not bucket.needs):
@@ -208,6 +238,12 @@ class Workload(SchedulerPlugin):
     def fail_task(self, key: Any, error: SlurmPoolError) -> None:
         fail(self._scheduler, [key], error)
 
+    async def save_datasets(self, folder: Path) -> datasets.Saved:
+        return await datasets.save(self._scheduler, self._parking, folder)
+
+    async def restore_datasets(self, folder: Path) -> list[Key]:
+        return await datasets.restore(self._scheduler, self._parking, folder)
+
     async def stop(self) -> None:
         await self._tasks.cancel()
         # The scheduler closes next. Until then it would report and redo each worker's work.
@@ -215,6 +251,7 @@ class Workload(SchedulerPlugin):
             keys = [task.key for task in state.wants_what]
             with contextlib.suppress(Exception):  # this only spares it work
                 self._scheduler.client_releases_keys(keys, client, "slurmpool-close")
+        await self._parking.close(CLOSE_TIMEOUT / 4)
 
     # What the scheduler tells.
 
@@ -222,6 +259,7 @@ class Workload(SchedulerPlugin):
         state = self._known[worker] = scheduler.workers[worker]
         self._joined_at[worker] = time.monotonic()
         self._by_kind[kind_name(state.name)].add(state)
+        self._refusals.joined(state)
 
     def log_event(self, topic: str, msg: Any) -> None:
         if (worker := self._known.get(topic)) is None or not isinstance(msg, dict):
@@ -240,7 +278,9 @@ class Workload(SchedulerPlugin):
                 self._blame.died(worker, msg["processing-tasks"], expect_report)
             del self._known[topic], self._joined_at[topic]
             self._by_kind[kind].discard(worker)
-            self._departures.record(worker, msg, drained=msg["stimulus_id"] == STIMULUS)
+            self._refusals.left(worker)
+            self._history.left(worker, msg["stimulus_id"])
+            self._departures.record(worker, msg, drained=msg["stimulus_id"].startswith(STIMULUS))
 
     async def before_close(self) -> None:
         await self._on_close()
@@ -305,17 +345,24 @@ class Workload(SchedulerPlugin):
         try:
             if worker := self._find(name):
                 recipients = partial(self._recipients, kind_name(name))
-                drain = WorkerDrain(
-                    self._scheduler, worker, recipients, partial(self._is_pinned, worker)
-                )
+                handover = Handover(self._scheduler, worker, self._parking, recipients)
+                is_pinned = partial(self._is_pinned, worker)
+                drain = WorkerDrain(self._scheduler, worker, handover, is_pinned, self._not_saved)
                 if stuck := await drain.run(at_once, deadline):
-                    self._immovable[name] = [task.key for task in stuck]
+                    self._immovable[name] = list(stuck)
                     del self._leaving[name]
                     outcome = WorkerKept(name)
+                elif asyncio.get_running_loop().time() >= deadline:
+                    self._history.ended([name], at_walltime=True)
         except Exception as error:
             outcome = DrainFailed(name, unexpected(error, "a drain").text)
         del self._drains[name]
         self._post(outcome)
+
+    def _not_saved(self, failures: Failures) -> None:
+        for why, keys in groupby(failures.get, failures).items():
+            self._not_parked = why
+            self._post(DataLost(f"Could not save {listed(keys)}: {why}."))
 
     def _is_pinned(self, worker: WorkerState) -> bool:
         keys = self._immovable[name] if (name := str(worker.name)) in self._immovable else ()
@@ -324,11 +371,11 @@ class Workload(SchedulerPlugin):
             t.who_has == {worker} for t in tasks
         )
 
-    def _recipients(self, name: str) -> list[WorkerState]:
+    def _recipients(self, name: str, only_alike: bool) -> list[WorkerState]:
         """Workers of the same kind, or else of the same image, or else any."""
         own = self._kinds[name]
         alike = [kind.name for kind in self._kinds.values() if kind.reads_data_of(own)]
-        for kinds in ([name], alike, list(self._by_kind)):
+        for kinds in ([name], alike, [] if only_alike else list(self._by_kind)):
             workers = (worker for kind in kinds for worker in self._by_kind[kind])
             staying = (w for w in workers if w.status == Status.running)
             if recipients := list(
@@ -339,7 +386,9 @@ class Workload(SchedulerPlugin):
 
     async def _remove(self, workers: Iterable[WorkerState]) -> None:
         for worker in workers:
-            await self._scheduler.remove_worker(worker.address, stimulus_id=_CLOSED, expected=True)
+            await self._scheduler.remove_worker(
+                worker.address, stimulus_id=f"{_CLOSED}-{worker.server_id}", expected=True
+            )
             await asyncio.sleep(0)
 
     async def _do_chores(self) -> None:
@@ -347,13 +396,17 @@ class Workload(SchedulerPlugin):
         while True:
             await asyncio.sleep(_CHORE_SECONDS * (1 + len(self._known) / 1000))
             try:
+                for tasks, error in self._history.repeating(self._not_parked):
+                    for task in tasks:
+                        self._holds.fail_soon(task, error)
                 self._holds.fail_due()
                 others_run = bool(self._runnable.processing)
                 self._quarantine.advance(lambda task: self._offered(needs_of(task)), others_run)
                 for text in self._departures.losses():
                     self._post(DataLost(text))
                 for name in list(self._kinds) if self._scheduler.idle else ():
-                    steal_within_kind(self._scheduler, self._by_kind[name], asked[name])
+                    workers, refuses = self._by_kind[name], self._refusals.refuses_any
+                    steal_within_kind(self._scheduler, workers, asked[name], refuses)
                     await asyncio.sleep(0)
             except Exception as error:
                 self._post(unexpected(error, "the scheduler's plugin"))

@@ -16,6 +16,7 @@ from ..node import boot
 from ..node.hardware import AMD_TYPE, GPU_TYPES
 from ..node.lease import GUARDED
 from ..settings.cluster import Settings
+from ..settings.values import VARIABLE
 from ..shell.base import READ_SCRIPT
 from . import apptainer, job_start
 
@@ -24,8 +25,6 @@ WRONG_PLACE = 97
 NO_INTERPRETER = 127
 WRONG_JOB = "The login landed in job"
 PROLOGUE_FAILED = "A command of job_script_prologue failed."
-
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
 
 def login_shell(settings: Settings) -> list[str]:
@@ -39,7 +38,7 @@ def agent_shell(settings: Settings, software: Software) -> list[str]:
         settings.job_script_prologue
         or software.start.login
         or not (settings.on_this_host and is_drivers_python(software))
-        or _VARIABLE.search(settings.local_directory or "")
+        or VARIABLE.search(settings.local_directory or "")
     )
     return login_shell(settings) if needs_login else [*settings.shebang, "-c", READ_SCRIPT]
 
@@ -150,7 +149,7 @@ def _scratch(directory: str | None) -> str:
         return ""
     directory = re.sub("^~(?=/|$)", "$HOME", directory)
     checks, word, end = [], "", 0
-    for match in _VARIABLE.finditer(directory):
+    for match in VARIABLE.finditer(directory):
         name = match[1] or match[2]
         message = shlex.quote(f"local_directory names ${name}, which is not set on the node.")
         checks.append(f'[ -n "${{{name}}}" ] || {{ echo {message} >&2; exit {WRONG_PLACE}; }}')

@@ -7,7 +7,7 @@ from ..errors import SlurmPoolError
 from .events import Event
 from .failures import Fault, Loss
 from .kinds import Kind
-from .ledger import NodeKey, Request
+from .ledger import NodeKey, Request, Stage
 from .sizes import Size
 
 
@@ -48,6 +48,22 @@ class MarkOversized:
 
     allocation: int
     since: float | None
+
+
+@dataclass(frozen=True)
+class MarkStage:
+    """Record that the allocation has come this near to its walltime."""
+
+    allocation: int
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """From now on the allocation's workers start no task of these functions."""
+
+    allocation: int
+    functions: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -192,6 +208,8 @@ Action = (
     | ReadVacancies
     | Split
     | MarkOversized
+    | MarkStage
+    | Refuse
     | QuerySlurm
     | StartEarlyAgents
     | StartAgent

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
 from types import MappingProxyType
 from typing import Literal, NamedTuple
@@ -159,6 +160,15 @@ class Pending:
     idle_since: float | None = None
 
 
+class Stage(IntEnum):
+    """How near an allocation is to its walltime. It goes back only if that is moved."""
+
+    OPEN = 0
+    ENDING = 1  # a successor is wanted
+    FULL = 2  # it has no time for the tasks that wait, so no more workers start in it
+    CLOSING = 3  # all its workers drain
+
+
 @dataclass(frozen=True)
 class Held:
     """An allocation that is running, and whose nodes are in the ledger."""
@@ -172,6 +182,9 @@ class Held:
     idle_since: float | None = None
     since: float = 0
     oversized_since: float | None = None  # since when a smaller allocation would have done
+    stage: Stage = Stage.OPEN
+    first_worker_at: float = math.inf
+    refuses: frozenset[str] = frozenset()  # functions whose tasks it has no time left for
 
 
 Allocation = Pending | Held

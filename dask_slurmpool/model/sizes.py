@@ -1,7 +1,9 @@
 """Cores, memory and GPUs: the three things that the ledger books."""
 
 import math
+from collections.abc import Collection
 from fractions import Fraction
+from itertools import islice
 from typing import NamedTuple
 
 from dask.utils import format_bytes
@@ -57,3 +59,9 @@ def digits(number: Amount) -> str:
 
 def count(number: Amount, noun: str) -> str:
     return f"{digits(number)} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(keys: Collection[object], most: int = 5) -> str:
+    """The first few by name, and how many more there are."""
+    names = ", ".join(map(repr, islice(keys, most)))
+    return names if len(keys) <= most else f"{names} and {len(keys) - most:,} more"

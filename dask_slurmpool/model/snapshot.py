@@ -2,11 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from ..errors import SlurmPoolError
-from .ledger import Holdings
+from .ledger import LIVE, Held, Holdings, Node
+from .parking import Parked
 from .sizes import Size
+
+
+class Reason(NamedTuple):
+    """Why a node is still held."""
+
+    word: str  # one of a few, for metrics
+    text: str
+
+
+_OWN_JOB = Reason("own_job", "your own job")
+_DRAINING = Reason("draining", "finishing tasks and saving results")
+_LINGERING = Reason("idle_timeout", "idle_timeout")
+_OTHER_NODES = Reason("other_nodes", "the other nodes of its job")
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,7 @@ class KindStatus:
     # Why it cannot have more than `reachable` workers, besides those that it has.
     blocked_by: SlurmPoolError | None = None
     reachable: int = 0
+    kept_for: Reason = _LINGERING  # why its workers stay
 
     @property
     def counts(self) -> dict[str, int]:
@@ -52,3 +68,19 @@ class Snapshot(Holdings):
     booked_node_seconds: float = 0
     events: tuple[Entry, ...] = ()
     scheduler_workers: int = 0  # that take tasks, whoever started them
+    parked: Parked = field(default_factory=Parked)
+
+    def why_held(self, node: Node) -> list[Reason]:
+        """What keeps the pool from releasing the node."""
+        held = self._held[node.allocation]
+        if held.request is None:
+            return [_OWN_JOB]
+        reasons = (
+            self.kinds[k].kept_for if state in LIVE else _DRAINING for k, state in node.census
+        )
+        several = len(held.nodes) > 1 and held.idle_since is None
+        return list(dict.fromkeys(reasons)) or [_OTHER_NODES if several else _LINGERING]
+
+    @cached_property
+    def _held(self) -> dict[int, Held]:
+        return {held.id: held for held in self.held}

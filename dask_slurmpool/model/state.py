@@ -48,6 +48,9 @@ class KindState:
     small_until: float = 0  # a large request has been refused, so new ones are for one group
     whole_refused: bool = False
     peaks: Peaks = ()
+    used_at: float = 0  # when it last had a task, or began to hold data
+    parked: bool = False  # its data has been parked since then, for want of use
+    holds_data: bool = False
     lapsed: bool = False  # its nodes are running out, and are not to be renewed
 
 
@@ -71,6 +74,7 @@ class PoolState:
     kinds: dict[str, KindState] = field(default_factory=dict)
     connectivity: Connectivity = field(default_factory=Connectivity)
     queue_wait: float = 0  # of the last job granted
+    crowded: bool = False  # whether `max_nodes` left some kind no room in the last round
     target_at: float = -math.inf  # when a target was last set
     used_at: float = 0  # when a task last ran, or a target was set
     # Pending allocations whose nodes take logins, and those of them that have agents.

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from .kinds import Kind
 from .offers import Offer
+from .parking import Parked
 from .sizes import Size
 
 
@@ -84,6 +85,8 @@ class Batch(NamedTuple):
 
     tasks: int
     duration: float | None  # none until one has finished
+    function: str = ""
+    unplaced: bool = False  # whether some have no worker
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Demand:
     batches: Sequence[Batch] = ()
     bytes_held: int = 0
     holds_data: bool = False
+    ran: bool = False  # whether one of its workers has had a task since the last look
     waiting: int = 0  # tasks that cannot run until others have
     seceded: int = 0  # running tasks that have left their thread, as in `worker_client`
     awaited: bool = False  # whether a running task's client wants one of its runnable tasks
@@ -124,6 +128,10 @@ class Observation:
     ran: bool = False  # whether a task has been on a worker since the last look
     general: bool = False  # whether a runnable task names no kind
     longest_task: float = 0
+    durations: Mapping[str, float] = field(default_factory=dict)  # the most to expect, by function
+    can_park: bool = False
+    parking_takes: float = 0  # seconds, on the node that holds the most
+    parked: Parked = field(default_factory=Parked)
     workers: int = 0  # that take tasks, whoever started them
 
 
@@ -163,7 +171,8 @@ class WorkerTargets:
     linger_share: float = math.inf  # and at most this part of the time that it was in use
     adaptive: bool = False
     upcoming: int = 0  # workers for tasks that still wait for other tasks
-    renew: bool = True
+    for_data: int = 0  # workers that are kept for the results that they hold
+    parks_at: float = math.inf  # when those results are parked, if nothing runs until then
     file_limited: bool = False  # more would be wanted, if the server could open more files
     over_maximum: bool = False  # one worker is more than its `adapt()` allows
     peaks: Peaks = ()  # for the next round

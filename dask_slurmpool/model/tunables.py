@@ -104,6 +104,10 @@ CRASH_CONFIRMED = 1.0
 CRASH_UNCONFIRMED = 10.0
 # A task that the walltime cuts off this often will never finish.
 CUT_OFFS = 3
+# Work fails once it has been lost this often with no net progress in between. Walltimes and other
+# ends of allocations both count towards it, each in proportion.
+LOST_AT_WALLTIME = 3
+LOST_OTHERWISE = 10
 
 # With exclusive="auto", workers must book this part of a node's cores for the whole node to be
 # asked for. An allocation that stays less full for this long is replaced by a smaller one, unless
@@ -137,3 +141,26 @@ QUICK_DRAIN = 2.0
 SCHEDULER_COST = 0.0005
 # Adaptive shrinking leaves this many times the memory that held data needs, as Dask's does.
 MEMORY_HEADROOM = 2
+
+# Near the walltime, a task is expected to take this many times as long as the longest of the last
+# few of its function. In the first part of an allocation's life, any task is tried.
+TASK_SLACK = 1.25
+TASKS_COMPARED = 20
+FRESH_SHARE = 0.1
+# A drain starts early enough to park the data this many times over.
+PARKING_SLACK = 2
+# Bytes a second that one node parks, until that has been measured.
+UNKNOWN_SPEED = 100e6
+# Parking a result takes as long as this many more bytes would.
+RESULT_OVERHEAD = 4096
+# An adaptive kind that only holds data parks it after this long at the soonest.
+PARK_AFTER = 600.0
+# Parking leaves free the smaller of these: so many bytes, or that part of the disk.
+DISK_RESERVE = 10 * 2**30
+DISK_RESERVE_SHARE = 0.1
+# All of a user's pools park at most this in a home folder, unless the user chose it.
+HOME_LIMIT = 5 * 2**30
+# A pool touches its folder this often. One that another host's pool has left untouched for the
+# longer time is removed: that is twice the longest `lease_timeout`.
+TOUCH_EVERY = 3600.0
+ABANDONED_AFTER = 28 * 86400.0

@@ -16,4 +16,9 @@ reporting   sends messages and workers' output to the driver
 supervisor  keeps one worker running
 process     a forked worker, as its Nanny sees it
 worker      the code that runs inside a forked worker
+
+These two reach each worker from the scheduler, pickled:
+
+parking     the files of parked results
+plugin      writes and loads them, and refuses tasks that the walltime would cut off
 """

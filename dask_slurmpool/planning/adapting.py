@@ -107,9 +107,12 @@ def _with_peak(peaks: Peaks, number: int, now: float, window: float) -> Peaks:
 
 
 def workers_for_data(
-    kind: Kind, demand: Mapping[str, Demand], recipients: Sequence[tuple[Kind, int]]
+    kind: Kind, demand: Mapping[str, Demand], recipients: Sequence[tuple[Kind, int]], can_park: bool
 ) -> int:
-    """Workers that `kind` keeps for its data. `recipients` are other kinds' that will stay."""
+    """Workers that `kind` keeps for its data. `recipients` are other kinds' that will stay.
+
+    Data that they have room for moves to them, or is parked if they may be unable to unpickle it.
+    """
     own = demand[kind.name]
     if not own.holds_data:
         return 0
@@ -117,7 +120,7 @@ def workers_for_data(
         both = own.bytes_held + demand[recipient.name].bytes_held
         if (
             workers
-            and recipient.reads_data_of(kind)
+            and (can_park or recipient.reads_data_of(kind))
             and both * MEMORY_HEADROOM <= workers * recipient.memory_limit
         ):
             return 0
@@ -126,7 +129,7 @@ def workers_for_data(
 
 def _threads_worth_nodes(demand: Demand, bounds: Adapt) -> float:
     threads = 0.0
-    for tasks, duration in demand.batches:
+    for tasks, duration, *_ in demand.batches:
         if duration is None:
             threads += tasks
         else:

@@ -1,7 +1,6 @@
 """Notice waits that cannot end or are long, and say why."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +11,12 @@ from ..model.events import Notice
 from ..model.kinds import Kind
 from ..model.ledger import Holdings
 from ..model.sizes import count
-from ..model.snapshot import KindStatus
+from ..model.snapshot import KindStatus, Reason
 from ..model.state import PoolConfig, PoolState
 from ..model.targets import Observation, WorkerTargets
 from ..model.tunables import GRACE, LONG_WAIT
 from .offers import suits
-
-_OWN_LIMIT = re.compile(r"(Max|Grp)\w+(Limit|PerUser|PerAccount)")
+from .shapes import OWN_LIMIT
 
 
 @dataclass(frozen=True)
@@ -156,7 +154,7 @@ class Diagnostics:
             yield Notice(text, reason)
         parts = [held for held in self._holdings.held if held.request and not held.request.whole]
         oversized = [held for held in self._holdings.held if held.oversized_since is not None]
-        if (parts or oversized) and any(_OWN_LIMIT.search(job.reason) for job in late):
+        if (parts or oversized) and any(OWN_LIMIT.search(job.reason) for job in late):
             if oversized:
                 yield Notice(
                     f"Job {oversized[0].job_id} is larger than its workers need, but your limits "
@@ -197,7 +195,12 @@ def not_renewed(kind: str, renew: bool) -> Notice:
 
 
 def kind_status(
-    want: WorkerTargets, state: PoolState, holdings: Holdings, diagnosis: Diagnosis
+    want: WorkerTargets,
+    state: PoolState,
+    holdings: Holdings,
+    diagnosis: Diagnosis,
+    tasks: int,
+    now: float,
 ) -> KindStatus:
     kind, census, targets = want.kind, holdings.census, state.targets
     bounds, error = targets.adapt(kind.name), state.kinds[kind.name].failures.error
@@ -216,7 +219,25 @@ def kind_status(
         failure=str(error) if error else None,
         blocked_by=blocked_by,
         reachable=reachable,
+        kept_for=_kept_for(want, holdings.live(kind.name), tasks, now),
     )
+
+
+def _kept_for(want: WorkerTargets, live: int, tasks: int, now: float) -> Reason:
+    if live > want.keep_idle:
+        return Reason("pinned", "tasks, actors or results that cannot move")
+    if not want.adaptive:
+        return Reason("scale", f"scale({int(want.hard_max)})")
+    if want.fill_up_to > want.min_workers or tasks:
+        return Reason("tasks", "tasks")
+    if want.min_workers > want.for_data:
+        return Reason("minimum", "adapt's minimum")
+    if want.for_data:
+        minutes = (want.parks_at - now) / 60
+        return Reason(
+            "results", "results" + f", parked in {minutes:.0f} min" * (minutes < math.inf)
+        )
+    return Reason("tasks", "recent tasks")
 
 
 def _no_room(stuck: Stuck, holdings: Holdings, config: PoolConfig) -> NoRoomError:
@@ -228,7 +249,7 @@ def _no_room(stuck: Stuck, holdings: Holdings, config: PoolConfig) -> NoRoomErro
         cure = "Give it a `maximum`, or give the cluster `max_nodes`."
     else:
         limit = f"max_nodes={stuck.max_nodes:g}"
-        cure = "Raise it, scale another kind down, or release the results that keep its workers."
+        cure = "Raise it, or scale another kind down."
     return NoRoomError(
         f"{limit} leaves no room for {count(stuck.missing, 'more worker')} of kind {kind.name!r} "
         f"({kind.size}); it has {holdings.live(kind.name)}. {cure}"

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ..model.actions import Action, Drain, MarkIdle, Release, StartAgent, StopAgent, Stuck
-from ..model.ledger import Held, Holdings, Node
+from ..model.ledger import Held, Holdings, Node, Stage
 from ..model.targets import Load, WorkerTargets
 from ..model.tunables import OVERSIZED_FOR, TICK
 from .growing import Growth, Room
 from .shapes import review_sizes
 from .shrinking import shrink
-from .walltime import Margins
 
 
 def plan(
@@ -23,7 +22,7 @@ def plan(
     wanted: Sequence[WorkerTargets],
     now: float,
     *,
-    margins: Margins,
+    longest_task: float = 0,
     nodes_per_allocation: int = 1,
     load: Callable[[str], Load] = lambda worker: Load(),
 ) -> Iterator[Action | Stuck]:
@@ -31,10 +30,10 @@ def plan(
     if crowding := list(_stop_idle_agents(holdings, wanted)):
         yield from crowding
         return
-    # An ending allocation wants a successor, perhaps a smaller one. A closing one has no time
-    # left for new tasks.
-    ending = {held.id for held in holdings.held if now >= margins.renew_at(held)}
-    closing = {held.id for held in holdings.held if now >= margins.drain_at(held)}
+    # An ending allocation wants a successor, perhaps a smaller one. A closing one takes no
+    # new workers.
+    ending = {held.id for held in holdings.held if held.stage >= Stage.ENDING}
+    closing = {held.id for held in holdings.held if held.stage >= Stage.FULL}
     oversized = (held for held in holdings.held if held.oversized_since is not None)
     ending |= {held.id for held in oversized if now - (held.oversized_since or 0) >= OVERSIZED_FOR}
     growth = Growth(holdings, wanted, ending, closing, nodes_per_allocation, load)
@@ -43,7 +42,7 @@ def plan(
     ]
     if spare and growth.is_crowded():
         # Workers that are only kept in case work comes back give way at once.
-        drains = [d for want in spare for d in shrink(holdings, want, ending, closing, load)]
+        drains = [d for want in spare for d in shrink(holdings, want, ending, load)]
         if drains:
             yield from drains
             return
@@ -54,9 +53,9 @@ def plan(
     if evicting:
         return  # the next round counts what is left
     for want in wanted:
-        yield from shrink(holdings, want, ending, closing, load)
+        yield from shrink(holdings, want, ending, load)
     yield from _start_agents_ahead(holdings, wanted, ending)
-    yield from review_sizes(holdings, wanted, load, margins.longest_task, growth.stuck, now)
+    yield from review_sizes(holdings, wanted, load, longest_task, growth.stuck, now)
     in_use = growth.needed | {node.allocation for node in holdings.nodes if node.workers}
     yield from _release(holdings, [] if growth.stuck else wanted, in_use, closing, now)
 

@@ -24,6 +24,8 @@ from .offers import group_size, part_size
 # Reasons for which a smaller job may start sooner: the cluster is full, or a limit on size is met.
 _NO_ROOM = re.compile("Resources|Priority|Nodes required for job.*|ReqNodeNotAvail.*")
 _SIZE_LIMIT = re.compile(r"(QOS|Assoc)?(Max|Grp)(Cpu|Mem|Node|GRES|Billing|TRES)\w*", re.IGNORECASE)
+# Reasons that the pool's own other jobs may be the cause of.
+OWN_LIMIT = re.compile(r"(Max|Grp)\w+(Limit|PerUser|PerAccount)")
 
 
 def shape_of(pool: PoolState, kind: str, now: float) -> Shape:

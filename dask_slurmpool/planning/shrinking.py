@@ -12,7 +12,6 @@ def shrink(
     holdings: Holdings,
     want: WorkerTargets,
     ending: set[int],
-    closing: set[int],
     load: Callable[[str], Load],
 ) -> Iterator[Drain]:
     kind = want.kind.name
@@ -22,14 +21,9 @@ def shrink(
                 yield Drain(tuple(names), at_once=True)
         return
     old = [node for node in holdings.nodes if node.allocation in ending]
-    if want.renew:
-        for node in old:
-            if node.allocation in closing and (names := _names(node, kind, LIVE)):
-                yield Drain(tuple(names))
     live = holdings.live(kind) - _count(old, kind, LIVE)
     # An ending node's workers go as their successors arrive.
     successors = holdings.census[kind, "running"] - _count(old, kind, ("running",))
-    old = [node for node in old if not (want.renew and node.allocation in closing)]
     relieved = _count(old, kind, LIVE) - max(0, want.keep_idle - successors)
     yield from _choose(holdings, old, kind, relieved, relieved, load)
     if live > want.keep_idle:

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..model.kinds import Kind
-from ..model.ledger import Holdings
+from ..model.ledger import Holdings, Stage
 from ..model.state import PoolState
-from ..model.targets import UNLIMITED, Demand, Observation, Targets, WorkerTargets
+from ..model.targets import UNLIMITED, Observation, Targets, WorkerTargets
 from ..model.tunables import (
     FILES_PER_NODE,
     FILES_PER_WORKER,
@@ -17,18 +17,20 @@ from ..model.tunables import (
     IDLE_TIMEOUT,
     MOST_NODES,
     OWN_FILES,
+    PARK_AFTER,
     UNBOUNDED_NODES,
 )
 from .adapting import adapt, workers_for_data
-from .shapes import shape_of
-from .walltime import Margins
+from .shapes import OWN_LIMIT, shape_of
 
 
 def worker_targets(
-    state: PoolState, holdings: Holdings, demand: Mapping[str, Demand], now: float
+    state: PoolState, holdings: Holdings, seen: Observation, now: float
 ) -> list[WorkerTargets]:
-    config, targets = state.config, state.targets
-    found, for_data = {}, _for_data(state, holdings, demand)
+    config, targets, demand = state.config, state.targets, seen.demand
+    parks_at = {name: parking_time(state, holdings, seen, name) for name in state.kinds}
+    parking = {name for name, at in parks_at.items() if now >= at}
+    found, for_data = {}, _for_data(state, holdings, seen, parking)
     max_nodes = config.max_nodes or MOST_NODES
     in_parts = {name for name in state.kinds if shape_of(state, name, now).mode == "auto"}
     for target in {target.id: target for target in targets.by_kind.values()}.values():
@@ -40,7 +42,11 @@ def worker_targets(
         settled = _settled(holdings, now - bounds.interval)
         for want in adapt(bounds, followers, demand, for_data, settled, in_parts, now):
             linger = IDLE_TIMEOUT if config.idle_timeout is None else config.idle_timeout
+            name = want.kind.name
             want = replace(want, adaptive=True, linger=linger, max_nodes=max_nodes)
+            want = replace(want, for_data=for_data[name], parks_at=parks_at[name])
+            if state.kinds[name].parked:  # it has been idle for long enough already
+                want = replace(want, linger=0)
             if config.idle_timeout is None and want.kind.name in in_parts:
                 want = replace(want, linger_share=IDLE_SHARE)
             if config.max_nodes is None and bounds.maximum == UNLIMITED:
@@ -51,7 +57,7 @@ def worker_targets(
                         want, max_nodes=UNBOUNDED_NODES + _fixed_nodes(targets, holdings)
                     )
             found[want.kind.name] = want
-    return [_restrict(found[name], state, holdings, now) for name in state.kinds]
+    return [_restrict(found[name], state, holdings, seen, now) for name in state.kinds]
 
 
 def within_file_limit(
@@ -88,16 +94,14 @@ def files_for_parts(holdings: Holdings) -> int:
     return math.ceil(FILES_PER_NODE * sum(1 - request.portion for request in requests if request))
 
 
-def lapsed_kinds(
-    state: PoolState, holdings: Holdings, seen: Observation, margins: Margins, now: float
-) -> set[str]:
+def lapsed_kinds(state: PoolState, holdings: Holdings, seen: Observation, now: float) -> set[str]:
     """Kinds whose nodes are not to be renewed: no task has run for a while, or `renew` is off."""
     renew = state.config.renew
     unused_for = now - state.used_at if renew else math.inf
     due = {
         held.id
         for held in holdings.held
-        if now >= margins.renew_at(held) and unused_for >= held.walltime / 4
+        if held.stage >= Stage.ENDING and unused_for >= held.walltime / 4
     }
     lapsed = {kind for node in holdings.nodes if node.allocation in due for kind, _ in node.census}
     for name, kind_state in state.kinds.items():
@@ -109,7 +113,7 @@ def lapsed_kinds(
 
 
 def _restrict(
-    want: WorkerTargets, pool: PoolState, holdings: Holdings, now: float
+    want: WorkerTargets, pool: PoolState, holdings: Holdings, seen: Observation, now: float
 ) -> WorkerTargets:
     state = pool.kinds[want.kind.name]
     failures = state.failures
@@ -122,7 +126,10 @@ def _restrict(
         in_backoff=failures.in_backoff(now),
     )
     if state.lapsed:
-        return _at_most(want, 0, upcoming=0, renew=False)
+        want = _at_most(want, 0, upcoming=0)
+        # Nothing has run for a while, so the rest of the walltime would be paid for in vain.
+        idle = pool.config.renew and seen.can_park
+        return replace(want, keep_idle=0, linger=0) if idle else want
     if not failures.error:
         return want
     want = replace(want, min_workers=0, provision_up_to=0, upcoming=0, linger=0)
@@ -140,7 +147,20 @@ def _at_most(want: WorkerTargets, number: int, **changes: Any) -> WorkerTargets:
     )
 
 
-def _for_data(state: PoolState, holdings: Holdings, demand: Mapping[str, Demand]) -> dict[str, int]:
+def parking_time(state: PoolState, holdings: Holdings, seen: Observation, kind: str) -> float:
+    """When an adaptive kind that only holds data parks it, unless it gets a task first."""
+    if not (seen.can_park and seen.demand[kind].holds_data) or seen.demand[kind].tasks:
+        return math.inf
+    used_at = state.kinds[kind].used_at
+    # The user's limits or `max_nodes` may be keeping out the workers that the data waits for.
+    if state.crowded or any(OWN_LIMIT.search(job.reason) for job in holdings.pending):
+        return used_at
+    return used_at + max(PARK_AFTER, state.config.idle_timeout or 0, state.queue_wait)
+
+
+def _for_data(
+    state: PoolState, holdings: Holdings, seen: Observation, parking: Container[str]
+) -> dict[str, int]:
     def staying(kind: Kind) -> int:
         """Its workers that will be there to take over data."""
         running = holdings.census[kind.name, "running"]
@@ -150,10 +170,12 @@ def _for_data(state: PoolState, holdings: Holdings, demand: Mapping[str, Demand]
         return min(running, max(for_tasks, kept.get(kind.name, 0)))
 
     kept: dict[str, int] = {}
+    demand = seen.demand
     kinds = state.targets.kinds.values()
     for kind in kinds:
         recipients = [(other, staying(other)) for other in kinds if other is not kind]
-        kept[kind.name] = workers_for_data(kind, demand, recipients)
+        needed = workers_for_data(kind, demand, recipients, seen.can_park)
+        kept[kind.name] = 0 if kind.name in parking else needed
     return kept
 
 

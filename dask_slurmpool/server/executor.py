@@ -12,6 +12,7 @@ from ..errors import LaunchError
 from ..model import actions, events
 from ..model.actions import Action
 from ..model.failures import Fault
+from ..model.ledger import Stage
 from ..model.sizes import count
 from ..model.state import PoolState
 from ..model.tunables import VACANCIES_HOLD
@@ -58,6 +59,13 @@ class Executor:
                 self._split(action, now)
             case actions.MarkOversized(allocation, since):
                 ledger.amend(allocation, oversized_since=since)
+            case actions.MarkStage(allocation, stage):
+                ledger.amend(allocation, stage=stage)
+            case actions.Refuse(allocation, functions):
+                work.refuse(
+                    [w for node in ledger.nodes_of(allocation) for w in node.workers], functions
+                )
+                ledger.amend(allocation, refuses=functions)
             case actions.QuerySlurm():
                 self._jobs.query_soon(0)
             case actions.StartEarlyAgents(allocation):
@@ -81,7 +89,8 @@ class Executor:
                 self._start_workers(action, now)
             case actions.Drain(names, at_once):
                 for node, worker in list(filter(None, map(ledger.find, names))):
-                    deadline = self.margins.drain_at(ledger.held(node.allocation))
+                    held = ledger.held(node.allocation)
+                    deadline = now if held.stage == Stage.CLOSING else self.margins.drain_at(held)
                     work.drain(worker.name, at_once, deadline)
                 ledger.move(names, "stopping" if at_once else "draining", now)
             case actions.StopWorker():
@@ -141,6 +150,8 @@ class Executor:
         workers = ledger.book(key, action.kind, action.number, now)
         try:
             held, node = ledger.held(key.allocation), ledger.nodes[key]
+            if held.refuses:
+                self._work.refuse([worker.name for worker in workers], held.refuses)
             self._agents.start_workers(held, node, action.kind, workers)
         except Exception:
             ledger.unbook(worker.name for worker in workers)

@@ -31,7 +31,7 @@ from ..planning.targets import (
     within_file_limit,
     worker_targets,
 )
-from ..planning.walltime import Margins
+from ..planning.walltime import Margins, review_walltimes
 from ..tasks import Yielder, unexpected
 from .backends import Backends
 from .executor import Executor
@@ -88,7 +88,7 @@ class Reconciler:
             self._closed = f"The cluster is closed.{cause}"
             self._answer(list(self._watchers))
             self._journal.meter(Holdings(), loop.time())
-            self._publish(Holdings(), {}, 0, loop.time())
+            self._publish(Holdings(), {}, Observation({}), loop.time())
 
     async def next_snapshot(self, at_once: bool) -> Snapshot:
         """From a round that has seen all that was posted before this call."""
@@ -119,25 +119,26 @@ class Reconciler:
         if seen.ran:
             state.used_at = now
             self._backends.jobs.keep_fresh()
-        config, holdings = state.config, await self._holdings(pause)
-        margins = self._executor.margins = Margins(
-            config.renew_margin, config.drain_margin, seen.longest_task, state.queue_wait
-        )
-        wanted = self._worker_targets(holdings, seen, margins, now)
+        self._updater.note_use(seen, now)
+        margins = self._executor.margins = Margins.of(state, seen)
+        await self._perform(list(review_walltimes(state, seen, margins, now)), now, pause)
+        holdings = await self._holdings(pause)
+        wanted = self._worker_targets(holdings, seen, now)
         await pause()
         stuck, acted = [], False
         for step in plan(
             holdings,
             wanted,
             now,
-            margins=margins,
-            nodes_per_allocation=config.nodes_per_allocation,
+            longest_task=seen.longest_task,
+            nodes_per_allocation=state.config.nodes_per_allocation,
             load=self._work.load,
         ):
             if isinstance(step, actions.Stuck):
                 stuck.append(step)
             else:
                 acted |= await self._perform([step], now, pause)
+        state.crowded = bool(stuck)
         if acted:
             holdings, stuck = await self._holdings(pause), []
             inbox.wake()  # a release, for one, may allow a request
@@ -145,8 +146,13 @@ class Reconciler:
         review = diagnostics.Diagnostics(state, holdings, wanted, seen, self._diagnosis, now)
         found = self._diagnosis = review.run(stuck, self._backends.files.limit)
         await self._perform(found.actions, now, pause)
-        status = {w.kind.name: diagnostics.kind_status(w, state, holdings, found) for w in wanted}
-        self._publish(holdings, status, seen.workers, now)
+        status = {
+            w.kind.name: diagnostics.kind_status(
+                w, state, holdings, found, seen.demand[w.kind.name].tasks, now
+            )
+            for w in wanted
+        }
+        self._publish(holdings, status, seen, now)
 
     async def _recover(self, now: float, pause: Yielder) -> None:
         state, jobs, work = self._state, self._backends.jobs, self._work
@@ -172,20 +178,21 @@ class Reconciler:
         await self._perform(list(split_waiting(state, state.ledger.holdings(), now)), now, pause)
 
     def _worker_targets(
-        self, holdings: Holdings, seen: Observation, margins: Margins, now: float
+        self, holdings: Holdings, seen: Observation, now: float
     ) -> list[WorkerTargets]:
         state, files = self._state, self._backends.files
-        lapsed = lapsed_kinds(state, holdings, seen, margins, now)
+        lapsed = lapsed_kinds(state, holdings, seen, now)
         for name, kind_state in state.kinds.items():
             if name in lapsed and not kind_state.lapsed:
                 self._updater.apply(diagnostics.not_renewed(name, state.config.renew), now)
             state.amend_kind(name, lapsed=name in lapsed)
         for_parts = files_for_parts(holdings)
-        wanted = worker_targets(state, holdings, seen.demand, now)
+        wanted = worker_targets(state, holdings, seen, now)
         wanted = self._wanted = within_file_limit(wanted, self._wanted, files.available - for_parts)
         files.claim(files_needed(wanted) + for_parts)
         for want in wanted:
-            state.amend_kind(want.kind.name, peaks=want.peaks)
+            parked = state.kinds[want.kind.name].parked or now >= want.parks_at
+            state.amend_kind(want.kind.name, peaks=want.peaks, parked=parked)
         return wanted
 
     async def _perform(self, steps: Iterable[Action], now: float, pause: Yielder) -> bool:
@@ -223,7 +230,7 @@ class Reconciler:
         return holdings
 
     def _publish(
-        self, holdings: Holdings, kinds: Mapping[str, KindStatus], workers: int, now: float
+        self, holdings: Holdings, kinds: Mapping[str, KindStatus], seen: Observation, now: float
     ) -> None:
         journal = self._journal
         self.snapshot = Snapshot(
@@ -235,5 +242,6 @@ class Reconciler:
             journal.node_seconds,
             journal.booked_node_seconds,
             tuple(journal.entries),
-            workers,
+            seen.workers,
+            seen.parked,
         )

@@ -64,7 +64,13 @@ class PoolServer:
         has_crash_reports = settings.worker_command == DASK_WORKER
         longest_cut = settings.lease_timeout + RETRANSMIT_DELAY
         self._work = Workload(
-            scheduler, inbox.post, inbox.wake, end, has_crash_reports, longest_cut
+            scheduler,
+            inbox.post,
+            inbox.wake,
+            end,
+            has_crash_reports,
+            longest_cut,
+            settings.park_directory,
         )
         self._reconciler = Reconciler(pool_config(settings), inbox, self._backends, self._work)
         running = self._tasks.start(self._reconciler.run())

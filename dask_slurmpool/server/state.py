@@ -10,10 +10,10 @@ from ..errors import JobRefusedError, SlurmPoolError
 from ..model import events
 from ..model.events import Event
 from ..model.failures import FailureTracker, Fault, Loss
-from ..model.ledger import Held, Node, NodeKey, Pending, State, Worker
+from ..model.ledger import Held, Node, NodeKey, Pending, Stage, State, Worker
 from ..model.offers import NodeClass
 from ..model.state import KindState, PoolState
-from ..model.targets import Targets
+from ..model.targets import Observation, Targets
 from ..model.tunables import QUERY_SOONEST
 from ..planning.failures import (
     after_fault,
@@ -58,6 +58,14 @@ class StateUpdater:
             if state.kinds[name].failures.error and target.workers:
                 state.kinds[name] = KindState(targets.kinds[name])
 
+    def note_use(self, seen: Observation, now: float) -> None:
+        for name, kind_state in self._state.kinds.items():
+            own = seen.demand[name]
+            if own.tasks or own.ran or own.holds_data > kind_state.holds_data:
+                self._state.amend_kind(name, used_at=now, parked=False)
+            if own.holds_data != kind_state.holds_data:
+                self._state.amend_kind(name, holds_data=own.holds_data)
+
     def apply(self, event: Event, now: float) -> None:
         state, ledger = self._state, self._ledger
         if isinstance(event, _OF_AN_ALLOCATION) and event.allocation not in ledger.allocations:
@@ -76,7 +84,7 @@ class StateUpdater:
             case events.JobGranted():
                 self._granted(event, now)
             case events.JobRetimed(allocation, ends_at):
-                ledger.amend(allocation, ends_at=ends_at)
+                ledger.amend(allocation, ends_at=ends_at, stage=Stage.OPEN)
                 state.retimed.add(allocation)
             case events.JobEnded():
                 self._job_ended(event, now)
@@ -92,6 +100,8 @@ class StateUpdater:
                 state.measured[key] = event
             case events.WorkerJoined(name) if node := self._node_of(name, "starting"):
                 ledger.move([name], "running", now)
+                if ledger.held(node.allocation).first_worker_at > now:
+                    ledger.amend(node.allocation, first_worker_at=now)
                 kind = node.workers[name].kind
                 self._track(kind, after_join(state.kinds[kind].failures, node.name), now)
             case events.WorkerDisconnected(name) if self._node_of(name, "running"):
@@ -101,7 +111,7 @@ class StateUpdater:
                 state.drained.add(name)
             case events.WorkerKept(name) if self._node_of(name, "draining"):
                 ledger.move([name], "running", now)
-                text = f"Worker {name} stays for now: it holds results that no other could take."
+                text = f"Worker {name} stays for now: it holds results that could not be saved."
                 self._journal.warn(text)
             case events.DrainFailed(name, why) if ledger.find(name):
                 state.drain_failures[name] += 1

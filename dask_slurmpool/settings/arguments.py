@@ -1,8 +1,10 @@
 """Every setting of a cluster: its reader, its default, and where its value is looked for."""
 
+import contextlib
 import dataclasses
 import difflib
 import logging
+import os
 import re
 import shlex
 import warnings
@@ -10,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import dask.config
@@ -74,6 +76,23 @@ def _exclusive(value: Any) -> bool | None:
         raise ValueError("give 'auto', True or False.") from None
 
 
+def _park_directory(value: Any) -> str | Literal[False] | None:
+    """True, like None, leaves the choice to the pool."""
+    with contextlib.suppress(ValueError):
+        return None if values.flag(value) else False
+    folder = values.path(value)
+    if not os.path.isdir(folder):  # noqa: PTH112
+        try:
+            folder = values.path(
+                values.VARIABLE.sub(lambda m: os.environ[m[1] or m[2]], values.text(value))
+            )
+        except KeyError as error:
+            raise ValueError(f"${error.args[0]} is not set.") from None
+    if os.path.isfile(folder):  # noqa: PTH113
+        raise ValueError("that is a file. Give a folder that nodes share, or False.")
+    return folder
+
+
 def _token(value: Any) -> Callable[[], str]:
     return value if callable(value) else partial(values.word, values.word(value))
 
@@ -126,6 +145,7 @@ class Arguments:
     n_workers: int = _setting(values.whole(0, MOST_WORKERS), 0)
     max_nodes: int | None = _setting(values.whole(1, MOST_NODES))
     idle_timeout: float | None = _setting(values.seconds(0, values.YEAR))
+    park_directory: str | Literal[False] | None = _setting(_park_directory)
     renew: bool = _setting(values.flag, True)
     renew_margin: float | None = _setting(values.seconds(1, values.YEAR))
     drain_margin: float | None = _setting(values.seconds(1, values.YEAR))

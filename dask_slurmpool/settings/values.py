@@ -28,6 +28,8 @@ _MIN_MEMORY = 10**7
 _MAX_BYTES = 2**60
 _NO_LIMIT = ("UNLIMITED", "INFINITE", "-1")
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+# In a path, only plain variables are expanded.
+VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
 
 def read(name: str, value: Any, reader: Callable[[Any], T]) -> T:

@@ -1,6 +1,7 @@
 """The pool's figures, after Dask's own at /metrics."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -76,6 +77,12 @@ class _Collector:
                 ["state"],
                 {"booked": float(used), "free": float(left)},
             )
+        reasons: dict[str, float] = dict(
+            Counter(why.word for node in snapshot.nodes for why in snapshot.why_held(node))
+        )
+        yield gauge("nodes_held_for", "Nodes by what keeps them", ["reason"], reasons)
+        yield gauge("parked_results", "Results on disk", [], {(): snapshot.parked.results})
+        yield gauge("parked_bytes", "Their size", [], {(): snapshot.parked.bytes})
         yield CounterMetricFamily(stem + "node_seconds", "Node time used", snapshot.node_seconds)
         yield CounterMetricFamily(
             stem + "booked_node_seconds", "The booked part of it", snapshot.booked_node_seconds

@@ -19,6 +19,7 @@ def render(view: View) -> str:
             row.names + (f" ({row.number:,} nodes)" if row.number > 1 else ""),
             *(row.jobs, row.time_left, row.workers),
             *(_bar(bar, marks) for bar in row.bars),
+            row.held_for,
         )
         for row in view.nodes
     ]
@@ -27,7 +28,9 @@ def render(view: View) -> str:
         _table(("Kind", "One worker", "Wanted", "Queued", "Starting", "Running", "Leaving"), kinds),
         f"and {view.kinds_left_out} more kinds" if view.kinds_left_out else "",
         *(printable_lines(f"Kind {name!r} has failed. {text}", 2) for name, text in view.failures),
-        _table(("Node", "Job", "Time left", "Workers", "Cores", "Memory", "GPUs"), nodes),
+        _table(
+            ("Node", "Job", "Time left", "Workers", "Cores", "Memory", "GPUs", "Held for"), nodes
+        ),
         _table(("Pending", "Asks for", "Waited", "Slurm's reason"), view.pending),
         "\n".join(
             printable_lines(f"{time} {level:7} {text}", 17) for time, level, text in view.events

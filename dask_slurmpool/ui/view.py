@@ -56,6 +56,7 @@ class NodeRow(NamedTuple):
     jobs: str
     time_left: str
     workers: str
+    held_for: str
     bars: tuple[Bar | None, ...]  # cores, memory and GPUs, where the node has them
 
 
@@ -125,6 +126,8 @@ def _figures(snapshot: Snapshot) -> tuple[tuple[str, str], ...]:
         amount, _, words = count(number, noun).partition(" ")
         return amount, words
 
+    parked = snapshot.parked
+    amount, results = figure(parked.results, "result")
     hours = snapshot.node_seconds / 3600
     share = snapshot.booked_node_seconds / snapshot.node_seconds if hours else 0
     return (
@@ -133,6 +136,7 @@ def _figures(snapshot: Snapshot) -> tuple[tuple[str, str], ...]:
         figure(len(snapshot.pending), "pending job"),
         (f"{hours:,.{3 if hours < 1 else 1}f}", "node-hours used"),
         (f"{share:.0%}", "of them booked"),
+        *[(amount, f"{results} parked ({format_bytes(parked.bytes)})")] * bool(parked.results),
     )
 
 
@@ -181,6 +185,7 @@ def _node_row(nodes: Sequence[Node], held: Sequence[Held], snapshot: Snapshot) -
 
     kinds = dict.fromkeys(kind for kind, _ in parts)
     workers = ", ".join(f"{counts[kind, True] + counts[kind, False]:,} {kind}" for kind in kinds)
+    reasons = dict.fromkeys(why.text for node in nodes for why in snapshot.why_held(node))
     ends = [allocation.ends_at - snapshot.now for allocation in held]
     return NodeRow(
         len(nodes),
@@ -188,6 +193,7 @@ def _node_row(nodes: Sequence[Node], held: Sequence[Held], snapshot: Snapshot) -
         _jobs([allocation.job_id for allocation in held]),
         duration(min(ends)),
         _shorten(workers, 3 * _MAX_LIST_LENGTH) or "empty",
+        _shorten("; ".join(reasons), 2 * _MAX_LIST_LENGTH),
         tuple(bar(which) if total else None for which, total in enumerate(capacity)),
     )
 

@@ -126,14 +126,14 @@ def test_a_task_that_names_no_known_worker_is_reported_and_keeps_no_node(make, n
 def test_a_drain_that_raises_is_tried_again_and_loses_nothing(pair, monkeypatch):
     cluster, client = pair
     scattered = [client.scatter(address, workers=address) for address in client.nthreads()]
-    real, errors = cluster.scheduler.request_acquire_replicas, [KeyError("once")]
+    real, errors = cluster.scheduler.gather_on_worker, [KeyError("once")]
 
-    def acquire(*arguments, **keywords):
+    async def acquire(*arguments, **keywords):
         if errors:
             raise errors.pop()
-        real(*arguments, **keywords)
+        return await real(*arguments, **keywords)
 
-    monkeypatch.setattr(cluster.scheduler, "request_acquire_replicas", acquire)
+    monkeypatch.setattr(cluster.scheduler, "gather_on_worker", acquire)
     cluster.scale(1)
     eventually(lambda: len(cluster.ledger.workers) == 1)
     assert told(cluster, "KeyError('once')")

@@ -37,7 +37,7 @@ EDGES = [
         "leases": "grant silences",
         "agents": "prepare start_agent stop_agent start_workers stop_worker retime leave "
         "leave_all have_left close",
-        "work": "observe load state_of drain remove_workers remove_leftovers blame fail",
+        "work": "observe load state_of drain refuse remove_workers remove_leftovers blame fail",
         "jobs": "submit release allocations query_soon keep_fresh",
     }.items()
     for method in methods.split()

@@ -105,13 +105,22 @@ class Work:
         self.loads, self.failed, self.blamed = {}, {}, []
         self.drain_takes, self.failing_drains, self.missed_events = 0, 0, 0
         self.finishing, self.longest_task = False, 0
+        self.durations, self.refused = {}, {}
+        self.can_park, self.parking_takes = True, 0
 
     async def observe(self, kinds, adaptive):
         ran = [name for name in kinds if self.demand[name].tasks and self.per_kind[name]]
         for name in ran if self.finishing else ():
             self.set_tasks(name, max(0, self.demand[name].tasks - self.per_kind[name]))
         demand = {name: self.demand[name] for name in kinds}
-        return Observation(demand, ran=bool(ran), longest_task=self.longest_task)
+        return Observation(
+            demand,
+            ran=bool(ran),
+            longest_task=self.longest_task,
+            durations=self.durations,
+            can_park=self.can_park,
+            parking_takes=self.parking_takes,
+        )
 
     def set_tasks(self, kind, tasks, duration=None):
         batches = [Batch(tasks, duration)] * bool(tasks)
@@ -156,6 +165,9 @@ class Work:
         else:
             self.disconnect(name)
             self._tell(events.WorkerDrained(name))
+
+    def refuse(self, names, functions):
+        self.refused |= dict.fromkeys(names, functions)
 
     def remove_workers(self, names, cause, at_walltime=False, suspect=False):
         for name in names:

@@ -127,8 +127,9 @@ async def test_a_closing_worker_starts_no_task_and_its_data_can_be_copied(dask_)
     assert sorted(t.state for t in worker.state.tasks.values()) == ["memory", "memory", "ready"]
     async with Worker(scheduler.address, **LOOPBACK) as heir:
         await until(lambda: scheduler.running)
-        scheduler.request_acquire_replicas(heir.address, [data.key], stimulus_id="test")
-        await until(lambda: len(scheduler.tasks[data.key].who_has) == 2)
+        who_has = {data.key: [worker.address], "unknown": [worker.address]}
+        assert await scheduler.gather_on_worker(heir.address, who_has) == {"unknown"}
+        assert len(scheduler.tasks[data.key].who_has) == 2
 
 
 async def test_a_task_that_has_not_started_can_be_moved(dask_):

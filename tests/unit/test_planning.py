@@ -35,7 +35,7 @@ def settle(ledger, kinds, numbers, load=lambda name: Load(), **limits):
     ]
     asked = 0
     for _ in range(20):
-        steps = plan(ledger.holdings(), wanted, 0, margins=Margins(), load=load)
+        steps = plan(ledger.holdings(), wanted, 0, load=load)
         if not (steps := [step for step in steps if not isinstance(step, actions.Stuck)]):
             return asked
         for step in steps:
@@ -180,7 +180,9 @@ def test_a_successor_is_asked_for_before_draining_and_never_in_an_allocations_yo
     walltime, longest_task, queue_wait
 ):
     held = Held(1, object(), "1", (), walltime, ends_at=walltime)
-    margins = Margins(longest_task=longest_task, queue_wait=queue_wait)
+    margins = Margins(
+        queue_wait=queue_wait, parking_takes=longest_task, longest_runnable=longest_task
+    )
     assert 0.39 * walltime <= margins.renew_at(held) < margins.drain_at(held) < walltime
     assert walltime - margins.drain_at(held) >= min(longest_task, 0.49 * walltime)
 
@@ -219,7 +221,7 @@ def test_each_gpu_is_booked_with_its_type():
     ledger, _ = node_with(Size(16, 64, 3), ("a100", "v100", "v100"))
     kinds = [replace(kinds_of(Size(1, 1, 1))[0], name=n, gpu_type=n) for n in ("v100", "a100")]
     wanted = [WorkerTargets.exactly(kind, 2) for kind in kinds]
-    for step in plan(ledger.holdings(), wanted, 0, margins=Margins()):
+    for step in plan(ledger.holdings(), wanted, 0):
         ledger.book(step.node, step.kind, step.number, 0)
     booked = [(worker.kind, worker.gpus) for worker in ledger.holdings().workers]
     assert booked == [("v100", (1,)), ("v100", (2,)), ("a100", (0,))]

@@ -65,9 +65,9 @@ def test_each_attribute_of_the_scheduler_that_is_used_is_checked_at_start_up():
 
 
 def test_a_private_part_that_has_gone_is_named_before_anything_starts(monkeypatch):
-    monkeypatch.delattr(Scheduler, "request_acquire_replicas")
+    monkeypatch.delattr(Scheduler, "gather_on_worker")
     monkeypatch.delattr(TaskState, "get_nbytes")
     monkeypatch.delattr(distributed.nanny, "WorkerProcess")
-    names = r"Scheduler\.request_acquire_replicas, .*TaskState\.get_nbytes, .*\.WorkerProcess\. "
+    names = r"Scheduler\.gather_on_worker, .*TaskState\.get_nbytes, .*\.WorkerProcess\. "
     with pytest.raises(SlurmPoolError, match=names):
         SlurmCluster(site="local", cores=1, memory="1GiB")

@@ -34,7 +34,7 @@ def test_work_outlasts_several_walltimes_and_every_task_runs_once(make):
     assert "TIMEOUT" not in jobs_ever(cluster)
 
 
-def test_unused_pools_are_not_renewed_and_one_without_a_successor_says_what_was_lost(make, occupy):
+def test_unused_pools_are_not_renewed_and_one_that_cannot_park_says_what_was_lost(make, occupy):
     """Three pools at once, since each has a minute to wait."""
     (spare,) = occupy(NODES[3])
     forgotten, forgotten_client = make(n_workers=8, walltime="1:00", exclusive=True)
@@ -44,7 +44,11 @@ def test_unused_pools_are_not_renewed_and_one_without_a_successor_says_what_was_
     (free,) = set(NODES) - {job.nodes for job in queue()}
     # Its successor can have only the node that it holds itself.
     stranded, client = make(
-        n_workers=1, walltime="1:00", exclusive=True, job_extra_directives=[f"-w {free}"]
+        n_workers=1,
+        walltime="1:00",
+        exclusive=True,
+        park_directory=False,
+        job_extra_directives=[f"-w {free}"],
     )
     stranded.wait_for_workers(1)
     scattered, computed = client.scatter("gone"), client.submit(str.upper, "again")

@@ -22,7 +22,7 @@ from dask_slurmpool.planning.diagnostics import Diagnosis, Diagnostics
 from dask_slurmpool.planning.plan import plan
 from dask_slurmpool.planning.recovery import recover
 from dask_slurmpool.planning.targets import worker_targets
-from dask_slurmpool.planning.walltime import Margins
+from dask_slurmpool.planning.walltime import Margins, review_walltimes
 
 kinds = st.sampled_from(list(WITH_GPUS))
 partitions = st.sets(st.sampled_from(["main", "gpu"]))
@@ -141,8 +141,9 @@ class AnythingCanHappen(RuleBasedStateMachine):
 
         before, holdings, now = contents(), state.ledger.holdings(), self.sim.loop.now + 100
         demand = {name: self.sim.work.demand[name] for name in state.kinds}
-        wanted = worker_targets(state, holdings, demand, now)
-        list(plan(holdings, wanted, now, margins=Margins()))
+        wanted = worker_targets(state, holdings, Observation(demand), now)
+        list(plan(holdings, wanted, now))
+        list(review_walltimes(state, Observation(demand), Margins(), now))
         list(recover(state, holdings, lambda name: "absent", now))
         Diagnostics(state, holdings, wanted, Observation(demand), Diagnosis(), now).run([], 0)
         assert contents() == before
