@@ -1,6 +1,6 @@
 """Every row, by the name that the command line takes."""
 
-from . import adapting, lasting, pipelines, running, sharing, starting, width
+from . import adapting, lasting, parking, pipelines, running, sharing, starting, width
 
 ROWS = {
     "start": starting.START,
@@ -15,6 +15,8 @@ ROWS = {
     "busy": sharing.BUSY,
     "idle": running.IDLE,
     "throughput": running.THROUGHPUT,
+    "park": parking.LARGE,
+    "park-small": parking.SMALL,
     "width": width.WIDTH,
     "restart": lasting.RESTART,
 }
