@@ -111,7 +111,8 @@ class SlurmCluster(Lifecycle):
         self._adapt_options: dict[str | None, dict[str, Any]] = {}
         self._server = server = open_server(call, self._driver) or _in_driver(call, self._driver)
         if call.arguments.n_workers:
-            self._set_target(self._kind(None).name, call.arguments.n_workers)
+            with self._leaving_on_error():
+                self._set_target(self._kind(None).name, call.arguments.n_workers)
         self._begin(
             server, call.arguments.silence_logs, asynchronous=asynchronous, loop=loop, name=name
         )

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from distributed import Client, SpecCluster
@@ -52,7 +52,7 @@ class Lifecycle(JobQueueBase):
             scheduler = {"cls": server.settings.scheduler_cls, "options": server.scheduler_options}
         _name_others()
         _silence.set(id(self), silence_logs)
-        try:
+        with self._leaving_on_error():
             SpecCluster.__init__(
                 self,
                 scheduler=scheduler,
@@ -61,13 +61,19 @@ class Lifecycle(JobQueueBase):
                 shutdown_on_close=not self._is_lasting,
                 **dasks,
             )
+
+    @contextlib.contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        """For a constructor that has its server."""
+        try:
+            yield
         except BaseException:
             _silence.set(id(self), False)
             if hasattr(self, "_loop_runner"):
                 self.close()
                 self._loop_runner.stop()
-            if isinstance(server, RemoteServer):
-                server.leave()
+            if isinstance(self._server, RemoteServer):
+                self._server.leave()
             raise
 
     def shutdown(self) -> Any:

@@ -21,7 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # A test with one of these reaches into its own process for the scheduler or the pool.
-_NEEDS_THE_DRIVER = re.compile(r"cluster\.scheduler\b|\._server\b|psutil\.Process\(\)")
+_NEEDS_THE_DRIVER = re.compile(r"\.scheduler\b|samples\(|fetch\(|\._server\b|psutil\.Process\(\)")
 
 
 def pytest_addoption(parser):

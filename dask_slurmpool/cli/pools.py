@@ -40,7 +40,7 @@ def pool_command(command: Callable[..., Outcome]) -> click.Command:
     def run(site: str | None, python: str | None, as_json: bool, **given: Any) -> None:
         if "name" in given:
             given["name"] = values.read("The name", given["name"], records.pool_name)
-        arguments = collect_arguments({"site": site, "python": python})
+        arguments = collect_arguments({"site": site, "python": python}, without_sites_paths=True)
         access = access_to(arguments.site, given.get("name"), python_of(arguments))
         with contextlib.closing(access):
             data, text = command(access, **given)
@@ -123,7 +123,7 @@ def stop(access: Access, name: str, delete: bool | None) -> Outcome:
         if delete := click.confirm(question, err=True):
             pool = access.call("stop", name, False)
     text = printable_lines(str(pool))
-    return _describe(pool), f"{text} `stop --delete` deletes those." if pool.record.saved else text
+    return _describe(pool), f"{text} `stop --delete` deletes them." if pool.record.saved else text
 
 
 @contextlib.contextmanager
@@ -150,6 +150,7 @@ def _describe(pool: Pool) -> dict[str, Any]:
         "job_name": record.job_name,
         "reason": record.reason,
         "saved": list(record.saved),
+        "saved_in": record.saved_in if record.saved else "",
         "unsaved": list(record.unsaved),
     }
 

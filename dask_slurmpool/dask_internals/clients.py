@@ -89,6 +89,11 @@ def has_work(scheduler: Scheduler) -> bool:
     return bool(scheduler.tasks)
 
 
+def unfinished_tasks(scheduler: Scheduler) -> int:
+    unfinished = "waiting", "no-worker", "queued", "processing"
+    return sum(task.state in unfinished for task in scheduler.tasks.values())
+
+
 def keep_alive_for(comm: Comm, seconds: float) -> None:
     """Let the connection end with this process, and after that long a silence of the other host."""
     if isinstance(comm, TCP) and comm.stream:

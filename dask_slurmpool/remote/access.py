@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from ..errors import SettingsError, SlurmPoolError
 from ..node.network import interfaces
+from ..settings.arguments import is_over_ssh
 from ..shell.base import LoginRefused, ShellError
 from ..shell.forks import keep_from_children
 from ..shell.login import MARK, Login, readable
@@ -180,7 +181,3 @@ def access_to(site: str | None, name: str | None, python: Sequence[str] = ()) ->
         return SshAccess(str(site), name, python)
     except ShellError as error:
         raise SettingsError(f"site={site!r}: {error}") from None
-
-
-def is_over_ssh(site: str | None) -> bool:
-    return (site or "").lower().startswith("ssh:")

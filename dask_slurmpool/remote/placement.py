@@ -12,12 +12,12 @@ from typing import Any
 from ..errors import SettingsError
 from ..model.driver import Driver
 from ..settings import job_class, values
-from ..settings.arguments import Arguments, changed_jobqueue_config, collect_arguments
+from ..settings.arguments import Arguments, changed_jobqueue_config, collect_arguments, is_over_ssh
 from ..settings.cluster import Settings
 from ..settings.kinds import as_written
 from ..shell.base import LoginRefused, ShellError
 from . import messages, records
-from .access import SILENCE, Access, DirectAccess, SshAccess, access_to, is_over_ssh
+from .access import SILENCE, Access, DirectAccess, SshAccess, access_to
 from .proxy import RemoteServer, portable
 
 logger = logging.getLogger("dask_slurmpool")
@@ -34,10 +34,15 @@ class Call:
 
     @classmethod
     def of(cls, name: str | None, given: Mapping[str, Any], config_name: str | None) -> "Call":
-        return cls(name, given, config_name, collect_arguments(given, config_name))
+        arguments = collect_arguments(given, config_name, without_sites_paths=True)
+        return cls(name, given, config_name, arguments)
 
     def settings(self, **changes: Any) -> Settings:
-        return Settings.of(dataclasses.replace(self.arguments, **changes), self.given)
+        """For a server on this host."""
+        arguments = self.arguments
+        if is_over_ssh(arguments.site):
+            arguments = collect_arguments(self.given, self.config_name)
+        return Settings.of(dataclasses.replace(arguments, **changes), self.given)
 
 
 def open_server(call: Call, driver: Driver) -> RemoteServer | None:

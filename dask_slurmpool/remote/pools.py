@@ -6,24 +6,27 @@ import dataclasses
 import hashlib
 import json
 import re
+import shutil
 import ssl
 import sys
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..client.connecting import forget
 from ..errors import SettingsError, SlurmPoolError, nearest
 from ..model.driver import Driver
 from ..node.keys import unpack
+from ..node.parking import PREFIX as PARKED_PREFIX
 from ..settings.arguments import Arguments
-from ..settings.cluster import Settings, unique_name
+from ..settings.cluster import Settings
 from ..settings.kinds import as_worker_kind
 from ..shell.base import ShellError, run
 from ..shell.ssh import SshShell
 from ..slurm.server_job import ServerJob
 from ..slurm.site import Unavailable
-from . import messages, records, saving, versions
+from . import records, saving, versions
 from .records import Record
 from .starting import Say, Start, log_of, start_server
 
@@ -75,7 +78,7 @@ async def open_pool(
     while True:
         found = await _settled(name, say)
         if not found or found.is_over:
-            if started := await _start(name, found, start, settings, say):
+            if started := await _start(name, found, start, digests, say):
                 return started
         elif settings.shutdown_on_close and not found.record.lasting:
             name = settings.pool_name  # neither is to be found again
@@ -90,13 +93,9 @@ async def resume(name: str, say: Say) -> Pool:
     while (found := await _settled(name, say) or _missing(name)).is_over:
         if not (found.record.lasting and found.record.saved):
             raise SlurmPoolError(str(found))
-        if versions.differences(found.record.versions):
+        if (start := Start.again(found.record)) is None:
             raise SlurmPoolError(f"{found} Make the cluster again, with that name, to get them.")
-        start = Start.read(found.record)
-        settings = start.settings()
-        settings = dataclasses.replace(settings, pool_name=unique_name(settings.job_name))
-        start = dataclasses.replace(start, packed_settings=messages.pack(vars(settings)))
-        if started := await _start(name, found, start, settings, say):
+        if started := await _start(name, found, start, found.record.settings, say):
             return started
     _check_versions(found.record)
     return found
@@ -142,6 +141,7 @@ async def stop(name: str, keep: bool, say: Say) -> Pool:
         await _kill(found.record, say)
     if found.state != "ended":  # its leases may have been killed with it
         await _cancel_jobs(record, say)
+        _sweep(found.record)
         reason = "its server had gone" if found.state == "dead" else "its server had to be killed"
         ended = dataclasses.replace(found.record, phase="ended", since=time.time(), reason=reason)
         if records.is_current(ended):
@@ -154,9 +154,10 @@ async def stop(name: str, keep: bool, say: Say) -> Pool:
 
 
 async def _start(
-    name: str, before: Pool | None, start: Start, settings: Settings, say: Say
+    name: str, before: Pool | None, start: Start, digests: Mapping[str, str], say: Say
 ) -> Pool | None:
     """None if another caller has come first."""
+    settings = start.settings()
     record = Record(
         name,
         settings.pool_name,
@@ -164,16 +165,17 @@ async def _start(
         settings.server,
         generation=before.record.generation + 1 if before else 1,
         versions=versions.ours(),
-        settings=_digests(settings),
+        settings=digests,
         commands=dict(settings.commands),
         slurm_cluster=settings.slurm_cluster,
         has_slurm=settings.site is None,
         saved=before.record.saved if before else (),
+        saved_in=before.record.saved_in if before else "",
     ).of_this_process()
     if not records.claim(record):
         return None
     if before and before.state == "dead":
-        forget(before.record.port, before.record.keys)
+        _sweep(before.record)
         await _cancel_jobs(before.record, say)
         say(
             f"The last server of the pool {name!r} was killed or has crashed, "
@@ -296,9 +298,16 @@ def _is_litter(pool: Pool) -> bool:
     return pool.state == "dead" and not (pool.record.lasting or pool.record.saved)
 
 
+def _sweep(record: Record) -> None:
+    """Delete what a server deletes as it ends, unless it is killed."""
+    forget(record.port, record.keys)
+    if Path(record.parked_in).name.startswith(PARKED_PREFIX):
+        shutil.rmtree(record.parked_in, ignore_errors=True)
+
+
 def _clear(record: Record) -> None:
     if records.is_current(record):
-        forget(record.port, record.keys)
+        _sweep(record)
         saving.delete(record)
         records.remove(record)
 

@@ -64,11 +64,13 @@ class Record:
     addresses: Sequence[str] = ()
     port: int = 0
     keys: dict[str, Any] | None = field(default=None, repr=False)
+    parked_in: str = ""  # the folder that a killed server leaves behind
     # How it ended: a clause, or the class and text of the error that kept it from starting.
     reason: str = ""
     error: Sequence[str] = ()
     saved: Sequence[str] = ()  # the names of published datasets
-    unsaved: Sequence[str] = ()
+    saved_in: str = ""
+    unsaved: Sequence[str] = ()  # what was lost, each with the reason
 
     @property
     def folder(self) -> Path:
@@ -133,14 +135,18 @@ def claim(record: Record) -> bool:
     try:
         (Path.home() / ROOT).mkdir(mode=0o700, parents=True, exist_ok=True)
         record.folder.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=record.folder) as draft:
-            draft.write(record.as_json())
-            draft.flush()
-            os.link(draft.name, record.file)
-    except (FileExistsError, FileNotFoundError):
-        return False
+        try:
+            with tempfile.NamedTemporaryFile(dir=record.folder) as draft:
+                draft.write(record.as_json())
+                draft.flush()
+                os.link(draft.name, record.file)
+        except (FileExistsError, FileNotFoundError):  # the second: its folder was just removed
+            return False
     except OSError as error:
-        raise SettingsError(f"The pool's record cannot be written: {error}") from None
+        raise SettingsError(
+            f"The pool's record cannot be written: {error}. A server outside the driver needs a "
+            "home folder that has room and can be written."
+        ) from None
     # A slow caller may have made a record again that a quick one had already replaced.
     *older, newest = sorted(_generations(record.name)) or [0]
     for generation in older:

@@ -61,6 +61,7 @@ class StandaloneServer:
         self._record = record.of_this_process()
         self._end: asyncio.Future[End] = asyncio.get_running_loop().create_future()
         self._log, self._tasks, self._silence = Messages(), Tasks(), Silence()
+        self._writing = asyncio.Lock()
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -89,10 +90,11 @@ class StandaloneServer:
         self._take_over(start)
         settings = self._settings = start.settings()
         self._silence.set(record.job_name, settings.silence_logs)
-        if record.server == "job" and (words := await ServerJob(settings).refusal_of_workers()):
+        in_job = record.server == "job"
+        if in_job and (words := await ServerJob(settings).refusal_of(start.kinds[0])):
             raise _CannotSubmit(words)
         server = self._server = PoolServer(settings, start.driver)
-        for kind in start.kinds or settings.first_kinds():
+        for kind in start.kinds:
             server.add_kind(kind)
             routing.protect(kind.resources)
         cls = settings.scheduler_cls
@@ -110,7 +112,7 @@ class StandaloneServer:
             settings.site is not None,
         )
         self._handlers = Handlers(server, scheduler, about, start.driver, self._log, self._asked)
-        await saving.restore(server, record)
+        self._record = await saving.restore(server, self._record)
         for name, most in start.workers.items():
             server.set_target(name, Adapt(maximum=UNLIMITED._replace(workers=most)), start.driver)
         await server.next_snapshot(at_once=True)
@@ -121,7 +123,7 @@ class StandaloneServer:
         )
         self._tasks.start(self._watch_record())
         self._tasks.start(self._watch_clients() if record.lasting else self._wait_for_owner())
-        if record.server == "job":
+        if in_job:
             self._tasks.start(self._watch_walltime())
 
     def _take_over(self, start: Start) -> None:
@@ -146,17 +148,18 @@ class StandaloneServer:
     async def _close(self, end: End) -> None:
         await self._write(phase="ending", reason=end.reason)
         is_named = self._record.name != self._record.job_name
-        saved, unsaved = self._record.saved, self._record.unsaved
         if end.save_within and is_named and records.is_current(self._record):
             self._keep_start()
-            saved, unsaved = await saving.save(self._server, self._record, end.save_within)
+            self._record = await saving.save(self._server, self._record, end.save_within)
+            await self._write()
         await self._server.close()
         await self._tasks.cancel()
         published.remove(self._scheduler.address)
-        saved = () if end.delete else saved
-        await self._write(phase="ended", saved=saved, unsaved=unsaved, keys=None)
+        saved = () if end.delete else self._record.saved
+        await self._write(phase="ended", saved=saved, keys=None)
         logger.info("%s", text := saving.ending(self._record))
-        if end.delete or not (saved or self._record.lasting):
+        is_forgotten = end.delete or not (saved or self._record.lasting)
+        if is_forgotten and records.is_current(self._record):
             await asyncio.to_thread(saving.delete, self._record)
             await asyncio.to_thread(records.remove, self._record)
         await self._handlers.say_goodbye(text)
@@ -177,12 +180,17 @@ class StandaloneServer:
                 start.write(self._record)
 
     async def _write(self, **changes: Any) -> None:
-        self._record = dataclasses.replace(self._record, since=time.time(), **changes)
+        since = time.time() if "phase" in changes else self._record.since
+        parked_in = self._server.snapshot().parked.folder if "error" not in changes else None
+        self._record = dataclasses.replace(
+            self._record, since=since, parked_in=parked_in or "", **changes
+        )
         try:
-            if await asyncio.to_thread(records.is_current, self._record):
-                await asyncio.to_thread(records.write, self._record)
+            async with self._writing:
+                if await asyncio.to_thread(records.is_current, self._record):
+                    await asyncio.to_thread(records.write, self._record)
         except (OSError, SlurmPoolError) as error:  # the nodes must be released all the same
-            if self._record.phase == "running":
+            if changes.get("phase") == "running":
                 raise
             logger.error("The pool's record cannot be written: %s", error)
 
@@ -191,6 +199,8 @@ class StandaloneServer:
             with contextlib.suppress(OSError, SlurmPoolError):
                 if end := await asyncio.to_thread(_look_at, self._record):
                     self._finish(end)
+            if (self._server.snapshot().parked.folder or "") != self._record.parked_in:
+                await self._write()
             await asyncio.sleep(_WATCH_SECONDS)
 
     async def _watch_clients(self) -> None:

@@ -22,10 +22,10 @@ from ..model.driver import Driver
 from ..model.kinds import Kind
 from ..model.tunables import DOUBT_CONFIRMED, QUERY_SOONEST, QUERY_WHILE_BUSY
 from ..planning.jobs import may_never_start, refusal
-from ..settings.cluster import Settings
+from ..settings.cluster import Settings, unique_name
 from ..slurm.server_job import ServerJob, refused_from_nodes
 from ..slurm.site import NotSubmitted, Unavailable
-from . import messages, records
+from . import messages, records, versions
 from .records import Record
 
 Say = Callable[[str], None]
@@ -44,17 +44,31 @@ class Start:
     packed_settings: Mapping[str, bytes]  # unpacked once the driver's modules can be imported
     driver: Driver
     log_level: int
-    # For a pool that is taken up again: all its kinds, and the workers that each could have.
-    kinds: tuple[Kind, ...] = ()
+    kinds: tuple[Kind, ...]
+    # For a pool that is taken up again: each kind adapts, up to this many workers.
     workers: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, settings: Settings, driver: Driver, log_level: int) -> "Start":
-        return cls(messages.pack(vars(settings)), driver, log_level)
+        return cls(messages.pack(vars(settings)), driver, log_level, tuple(settings.first_kinds()))
 
     @classmethod
     def read(cls, record: Record) -> "Start":
         return pickle.loads((record.folder / START).read_bytes())  # type: ignore[no-any-return]
+
+    @classmethod
+    def again(cls, ended: Record) -> "Start | None":
+        """For the next server of a pool. None if this release cannot read what the last had."""
+        if versions.differences(ended.versions) or not (ended.folder / START).exists():
+            return None
+        start = cls.read(ended)
+        settings = start.settings()
+        renamed = dataclasses.replace(settings, pool_name=unique_name(settings.job_name))
+        # A server that was killed has not said how many workers it had.
+        workers = start.workers or {kind.name: max(1, settings.n_workers) for kind in start.kinds}
+        return dataclasses.replace(
+            start, packed_settings=messages.pack(vars(renamed)), workers=workers
+        )
 
     def write(self, record: Record) -> None:
         records.write_private(record.folder / START, cloudpickle.dumps(self))
@@ -77,7 +91,10 @@ async def start_server(record: Record, start: Start, settings: Settings, say: Sa
         start.write(record)
         records.write_private(record.folder / LOG, b"")
         records.write_private(record.folder / "python", _python_script().encode())
-        await (_start_job(record, settings, say) if record.server == "job" else _start(record))
+        if record.server == "job":
+            await _start_job(record, settings, start.kinds[0], say)
+        else:
+            await _start_process(record)
     except BaseException as error:
         if records.is_current(record):
             reason = "it could not start"
@@ -109,7 +126,7 @@ def _python_script() -> str:
     return f'exec {shlex.join(["env", *variables, sys.executable])} "$@"\n'
 
 
-async def _start(record: Record) -> None:
+async def _start_process(record: Record) -> None:
     # The shell exits at once, so whatever kills the driver's children does not find the server.
     script = '"$@" </dev/null >>"$0" 2>&1 & echo $!'
     argv = ["sh", "-c", script, str(record.folder / LOG), *_command(record)]
@@ -129,7 +146,7 @@ async def _start(record: Record) -> None:
         raise
 
 
-async def _start_job(record: Record, settings: Settings, say: Say) -> None:
+async def _start_job(record: Record, settings: Settings, kind: Kind, say: Say) -> None:
     job = ServerJob(settings)
     # Leases end the running jobs of a killed server. The last line ends those that are queued.
     script = (
@@ -137,7 +154,7 @@ async def _start_job(record: Record, settings: Settings, say: Say) -> None:
         f"{shlex.join(job.cancel_argv(settings.pool_name))}\n"
     )
     refusals = []
-    for options in await job.choices():
+    for options in await job.choices(kind):
         try:
             with _unless_completed(job.cancel_argv(job.name)):
                 await job.submit(options, script, str(record.folder / LOG))
@@ -145,6 +162,10 @@ async def _start_job(record: Record, settings: Settings, say: Say) -> None:
             return
         except (NotSubmitted, _NeverStarts) as error:
             refusals.append(str(error))
+        except _CannotSubmit as error:
+            if words := await job.refusal_of(kind):  # from this host too
+                raise refusal(words) from None
+            raise refused_from_nodes(str(error)) from None
     raise JobRefusedError(
         f"Slurm refused the server's job: {refusals[0]}\n"
         "Check `account` and `server_directives`, or use server='login'."
@@ -154,24 +175,19 @@ async def _start_job(record: Record, settings: Settings, say: Say) -> None:
 async def _wait_for_job(record: Record, job: ServerJob, say: Say) -> None:
     began = ask_at = since = time.monotonic()
     reason, has_exited = "", False
-    try:
-        while not _has_started(record, has_exited):
-            await asyncio.sleep(4 * _POLL_SECONDS)
-            if (now := time.monotonic()) < ask_at:
-                continue
-            ask_at = now + min(max(QUERY_SOONEST, (now - began) / 2), QUERY_WHILE_BUSY)
-            with contextlib.suppress(Unavailable):
-                status = await job.status()
-                has_exited = status is None
-                if status and status.phase == "pending" and status.reason not in ("", reason):
-                    reason, since = status.reason, now
-                    say(f"The server's job is waiting for Slurm: {reason}.")
-                elif status and status.phase == "pending" and _is_stuck(reason, now - since):
-                    raise _NeverStarts(f"it would wait for ever, for the reason {reason}.")
-    except _CannotSubmit as error:
-        if words := await job.refusal_of_workers():  # from this host too
-            raise refusal(words) from None
-        raise refused_from_nodes(str(error)) from None
+    while not _has_started(record, has_exited):
+        await asyncio.sleep(4 * _POLL_SECONDS)
+        if (now := time.monotonic()) < ask_at:
+            continue
+        ask_at = now + min(max(QUERY_SOONEST, (now - began) / 2), QUERY_WHILE_BUSY)
+        with contextlib.suppress(Unavailable):
+            status = await job.status()
+            has_exited = status is None
+            if status and status.phase == "pending" and status.reason not in ("", reason):
+                reason, since = status.reason, now
+                say(f"The server's job is waiting for Slurm: {reason}.")
+            elif status and status.phase == "pending" and _is_stuck(reason, now - since):
+                raise _NeverStarts(f"it would wait for ever, for the reason {reason}.")
 
 
 def _is_stuck(reason: str, seconds: float) -> bool:

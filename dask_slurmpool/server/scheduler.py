@@ -111,10 +111,12 @@ class SchedulerAddress(NamedTuple):
     routes: list[str]
 
 
-def scheduler_address(scheduler: Scheduler) -> SchedulerAddress:
+def scheduler_address(scheduler: Scheduler, for_nodes: bool = True) -> SchedulerAddress:
+    """Only nodes are given its `contact_address`."""
+    given = scheduler.contact_address if for_nodes else None
     bound, _ = get_address_host_port(scheduler.listen_address)
-    contact = scheduler.contact_address or scheduler.address
+    contact = given or scheduler.address
     host, port = get_address_host_port(contact)
-    anywhere = bound in ("", "0.0.0.0", "::") and not scheduler.contact_address
+    anywhere = bound in ("", "0.0.0.0", "::") and not given
     routes = routes_to(host) if anywhere else [host]
     return SchedulerAddress(parse_address(contact)[0], port, bound or "0.0.0.0", routes)

@@ -5,14 +5,19 @@ Those that are not coroutines may come from any thread.
 
 import asyncio
 import dataclasses
+import os
 import shlex
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+from dask.typing import Key
 from distributed import Scheduler
 
 from ..dask_internals import clients
 from ..dask_internals.check import check_private_parts
+from ..dask_internals.parking.datasets import Saved
+from ..dask_internals.parking.folder import candidates
 from ..dask_internals.workload import Workload
 from ..model.driver import Driver
 from ..model.kinds import Kind
@@ -86,7 +91,7 @@ class PoolServer:
     def addresses(self) -> tuple[str, int, list[str]]:
         """The scheduler's protocol and port, and the addresses at which a client may find it."""
         assert self._scheduler
-        address = scheduler_address(self._scheduler)
+        address = scheduler_address(self._scheduler, for_nodes=False)
         return address.protocol, address.port, address.routes
 
     async def is_in_use(self, but_for: Collection[str]) -> bool:
@@ -133,6 +138,26 @@ class PoolServer:
     def busy_at(self) -> float:
         """When a task last ran or waited for a worker on its way, on the snapshots' clock."""
         return self._reconciler.busy_at if self._reconciler else 0
+
+    def unfinished_tasks(self) -> int:
+        assert self._scheduler
+        return clients.unfinished_tasks(self._scheduler)
+
+    def parked_beside(self) -> Path:
+        """The folder in which the pool has its own for parked results, or would make it."""
+        if folder := self.snapshot().parked.folder:
+            return Path(folder).parent
+        places = candidates(self._settings.park_directory or None)
+        return next((one for one in places if os.access(one.parent, os.W_OK)), places[-1]).parent
+
+    async def save_datasets(self, folder: Path) -> Saved:
+        """The finished published ones. Call it before `close`, which takes the workers away."""
+        assert self._work
+        return await self._work.save_datasets(folder)
+
+    async def restore_datasets(self, folder: Path) -> list[Key]:
+        assert self._work
+        return await self._work.restore_datasets(folder)
 
     def logs(self) -> dict[str, str]:
         """Those that Dask cannot fetch: of agents, and of workers that have died."""

@@ -187,10 +187,13 @@ class Arguments:
 _READERS = {field.name: field.metadata["reader"] for field in dataclasses.fields(Arguments)}
 
 
-def collect_arguments(given: Mapping[str, Any], config_name: str | None = None) -> Arguments:
+def collect_arguments(
+    given: Mapping[str, Any], config_name: str | None = None, without_sites_paths: bool = False
+) -> Arguments:
     """An argument wins over `jobqueue.<config_name>`, and that over `jobqueue.slurmpool`.
 
-    Without a `config_name`, `jobqueue.slurm` is read last.
+    Without a `config_name`, `jobqueue.slurm` is read last. `without_sites_paths` leaves out, for a
+    site over ssh, the folders that only the site may be able to make sense of.
     """
     for name in given.keys() & _UNSUPPORTED:
         if given[name] is not None:
@@ -211,6 +214,8 @@ def collect_arguments(given: Mapping[str, Any], config_name: str | None = None) 
     if "kinds" in found and all(_is_empty(given.get(name)) for name in ("cores", "memory")):
         # Ignore the site's default worker size, which would add a kind that nobody asked for.
         found = {k: v for k, v in found.items() if k in given or k not in _GROUP}
+    if without_sites_paths and is_over_ssh(found.get("site", ("", None))[1]):
+        found = {k: v for k, v in found.items() if k not in ("log_directory", "park_directory")}
     checked = {}
     for name, (label, value) in found.items():
         reader = _READERS[name]
@@ -218,6 +223,10 @@ def collect_arguments(given: Mapping[str, Any], config_name: str | None = None) 
             reader = partial(values.walltime, ambiguous_from=60)
         checked[name] = values.read(label, value, reader)
     return Arguments(**job.apply(checked))
+
+
+def is_over_ssh(site: object) -> bool:
+    return str(site).strip().lower().startswith("ssh:")
 
 
 def changed_jobqueue_config() -> dict[str, Any]:

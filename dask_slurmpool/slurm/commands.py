@@ -50,6 +50,8 @@ class CommandSite(Site):
         self._watched = self._submitted = False
         batch_only = settings.slurm_cluster or not settings.on_this_host
         commands = ["sbatch"] if batch_only else ["salloc", "sbatch"]
+        if settings.server == "job" or not settings.shutdown_on_close:
+            commands.reverse()  # a signal that ends such a server would end a salloc's job too
         ways = [
             Way(command, memory_option)
             for memory_option in MEMORY_OPTIONS

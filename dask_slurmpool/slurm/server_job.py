@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..errors import JobRefusedError
 from ..model.jobs import JobStatus
+from ..model.kinds import Kind
 from ..model.offers import NodeClass
 from ..settings import directives, values
 from ..settings.cluster import Settings
@@ -58,8 +59,8 @@ class ServerJob:
         )
         return next((job for _, _, job in parsers.squeue(text) if job.phase != "ended"), None)
 
-    async def choices(self) -> list[Options]:
-        """The options to try, the best first."""
+    async def choices(self, kind: Kind) -> list[Options]:
+        """The options to try, the best first. `kind` is the pool's first."""
         try:
             partitions = _partitions(
                 await self._slurm.ask(
@@ -69,19 +70,17 @@ class ServerJob:
             )
         except Unavailable:  # private, perhaps
             partitions = []
-        workers = dict(self._settings.first_kinds()[0].source)
-        return list(choices(partitions, workers, self._settings.server_directives))
+        return list(choices(partitions, dict(kind.source), self._settings.server_directives))
 
     async def submit(self, options: Options, script: str, output: str) -> None:
         """Raises `NotSubmitted` if Slurm objects to it."""
         ours = {"job-name": self.name, "no-requeue": None, "open-mode": "append", "export": "ALL"}
         await self._sbatch({**options, **ours, "output": output.replace("%", "%%")}, script)
 
-    async def refusal_of_workers(self) -> str:
-        """What Slurm says against a job for the first kind from this host, if anything."""
-        options = dict(self._settings.first_kinds()[0].source)
+    async def refusal_of(self, kind: Kind) -> str:
+        """What Slurm says against a job for that kind from this host, if anything."""
         try:
-            await self._sbatch({**options, "test-only": None}, "#!/bin/bash\n")
+            await self._sbatch({**dict(kind.source), "test-only": None}, "#!/bin/bash\n")
         except NotSubmitted as error:
             return str(error)
         except Unavailable:

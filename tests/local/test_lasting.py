@@ -1,20 +1,26 @@
 """A lasting pool, and the commands that act on one, with this machine as the site."""
 
 import os
+import pty
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import dask.array as da
 import pytest
 from click.testing import CliRunner
-from distributed import Client, fire_and_forget
+from distributed import Client, fire_and_forget, wait
 from distributed.core import Status
 from support import cli, eventually, has_ended, start_driver
 
 from dask_slurmpool import SettingsError, SlurmCluster, SlurmPoolError, WorkerKind
 from dask_slurmpool.cli import main
+from dask_slurmpool.remote import records
+
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 # A name is text, in every path and command.
 NAME = "../-é $(touch x) '%j"
@@ -153,3 +159,78 @@ def test_the_commands_tell_a_live_pool_from_a_hung_one_and_a_dead_one(home, said
     eventually(lambda: has_ended(pid))
     assert not files(home)
     assert not Path("x").exists()
+
+
+def test_finished_datasets_are_saved_whenever_it_ends_unasked(home, said):
+    with SlurmCluster(**LASTING, no_client_timeout=1) as cluster, cluster.get_client() as client:
+        cluster.add_kind("later", {"cores": 1, "memory": "512MiB"})
+        cluster.scale(1)
+        wait(array := da.arange(1000, chunks=100).persist())
+        never = client.submit(abs, 1, workers="127.0.0.1:9")
+        client.publish_dataset(array=array, scattered=client.scatter("kept"), never=never)
+        pid = cli("status", NAME)["pid"]
+    eventually(lambda: has_ended(pid))
+    [pool] = cli("list")
+    assert (pool["state"], pool["saved"]) == ("ended", ["array", "scattered"])
+    assert not list(home.glob("**/slurmpool-parked-*"))
+
+    with SlurmCluster.from_name(NAME) as cluster, cluster.get_client() as client:
+        unsaved = "Not saved: never (only 0 of its 1 parts were finished); 1 task had not finished."
+        assert unsaved in " ".join(said)
+        assert (list(cluster.ledger.kinds), cluster.ledger.nodes) == (["default", "later"], ())
+        assert client.get_dataset("array").sum().compute() == sum(range(1000))
+        client.unpublish_dataset("array")
+        client.publish_dataset(more=client.scatter("more"))
+        os.kill(cli("status", NAME)["pid"], signal.SIGTERM)
+        eventually(lambda: cluster.status == Status.closed)
+        assert said[-1].endswith("SIGTERM. Saved for the next pool of that name: scattered, more.")
+
+    # A killed server loses nothing that was saved before it.
+    with SlurmCluster(**LASTING | {"memory": "1GiB"}):
+        os.kill(cli("status", NAME)["pid"], signal.SIGKILL)
+    with SlurmCluster(**LASTING) as cluster, cluster.get_client() as client:
+        assert [client.get_dataset(name).result() for name in ("scattered", "more")] == [
+            "kept",
+            "more",
+        ]
+
+    assert cli("stop", NAME)["saved"] == ["scattered", "more"]  # with nobody to ask
+    for answer, is_kept in (b"\n", True), (b"y\n", False):
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, answer)
+        command = [sys.executable, "-m", "dask_slurmpool", "stop", NAME]
+        ran = subprocess.run(command, stdin=terminal, capture_output=True, text=True, check=True)
+        os.close(keyboard), os.close(terminal)
+        assert "Delete its saved datasets (scattered, more)?" in ran.stderr
+        assert bool(files(home)) == is_kept
+
+
+def test_what_the_first_release_wrote_is_opened(home, said):
+    """The samples stay as they are. A new version of a format gets samples of its own."""
+    saved = shutil.copytree(SAMPLES / "saved-1", home / "slurmpool-saved-1")
+    (folder := records.folder_of("era5")).mkdir(parents=True)
+    text = (SAMPLES / "record-1.json").read_text().replace("/scratch/user", str(home))
+    (folder / "record-1.json").write_text(text)
+    [pool] = cli("list")
+    assert (pool["name"], pool["state"], pool["saved"]) == ("era5", "ended", ["array", "values"])
+
+    with SlurmCluster(**LASTING | {"name": "era5"}) as cluster, cluster.get_client() as client:
+        assert "Not saved: slow (only 0 of its 1 parts were finished)" in " ".join(said)
+        assert client.get_dataset("array").result().tolist() == [0, 1, 2]
+        assert client.gather(client.get_dataset("values")) == {"a": [1, "two"], "b": 3.5}
+        cluster.shutdown()
+    assert not saved.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [('{"version": 2}', "of a later release"), ('{"vers', "is damaged")]
+)
+def test_a_record_that_cannot_be_read_is_named_and_left_alone(text, words, said):
+    (folder := records.folder_of(NAME)).mkdir(parents=True)
+    (folder / "record-1.json").write_text(text)
+    with pytest.raises(SlurmPoolError, match=words):
+        SlurmCluster(**LASTING)
+    assert cli("list") == []
+    assert words in said[-1]
+    assert (folder / "record-1.json").read_text() == text
+    shutil.rmtree(folder)

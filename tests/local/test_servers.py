@@ -117,6 +117,12 @@ def test_an_argument_that_cannot_cross_is_refused_by_name(arguments, name, tmp_p
         SlurmCluster(**LOCAL | arguments, server="login")
 
 
+def test_a_home_that_cannot_be_written_is_named(monkeypatch):
+    monkeypatch.setenv("HOME", "/proc/nowhere")
+    with pytest.raises(SettingsError, match=r"record cannot be written: .*/proc/nowhere"):
+        SlurmCluster(**LOCAL, server="login")
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

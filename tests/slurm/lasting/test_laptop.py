@@ -97,6 +97,7 @@ def test_everything_is_the_sites_and_a_killed_driver_leaves_nothing(terminal, fo
     (folder / "python").write_text(f'#!/bin/sh\nBY_WRAPPER=1 exec {SITE_PYTHON} "$@"\n')
     (folder / "python").chmod(0o755)
     arguments = f"kinds={{'own': {kind}}}, log_directory='~/{folder.name}/logs', lease_timeout=10"
+    arguments += f", park_directory='/home/$LOGNAME/{folder.name}'"
     cell(f"cluster = {OPEN.format(arguments)}; client = cluster.get_client()")
     cell(f"cluster.add_kind('added', {kind}); cluster.adapt()")
     look = "lambda: (sys.executable, os.getcwd(), dict(os.environ), sys.path)"
@@ -108,6 +109,7 @@ def test_everything_is_the_sites_and_a_killed_driver_leaves_nothing(terminal, fo
         assert ("BY_WRAPPER" in variables) == (name != "default")
         assert not re.search("ONLY_ON_THE_LAPTOP|/Users|/opt/laptop", f"{variables} {path}")
     assert list((folder / "logs").iterdir())
+    assert eventually(lambda: cell("cluster.ledger.parked.folder")).startswith(f"{folder}/")
     assert (
         cell("len(client.submit(lambda b: b * 2, client.scatter(b'x' * 2**24)).result())") == 2**25
     )

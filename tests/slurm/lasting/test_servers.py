@@ -5,9 +5,11 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 import urllib.request
 
 import pytest
+from distributed.core import Status
 from docker_slurm import (
     NODES,
     as_root,
@@ -145,3 +147,59 @@ def test_a_driver_that_is_killed_while_its_server_is_queued_leaves_no_job():
         driver.kill()
     eventually(lambda: not live_jobs(), 10, live_jobs)
     assert [pool["state"] for pool in cli("list")] == ["dead"]
+
+
+@pytest.mark.parametrize("lasting", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_a_server_at_its_walltime_leaves_its_datasets_and_no_job(lasting, said):
+    arguments = SMALL | {"name": "era5", "shutdown_on_close": not lasting, "n_workers": 2}
+    with (
+        SlurmCluster(server="job", server_directives=["--time=1"], **arguments) as cluster,
+        cluster.get_client() as client,
+    ):
+        squares = client.map(lambda n: n * n, range(20))
+        client.publish_dataset(squares=squares, slow=client.submit(time.sleep, 999))
+        job = server_job()
+        eventually(lambda: cluster.status == Status.closed, 60)
+    assert "near its walltime. Not saved: slow (only 0 of its 1 parts" in said[-1]
+    eventually(lambda: not queue(), what=queue)
+    eventually(lambda: sh("sacct", "-nXj", job.id, "-o", "state") == "COMPLETED")
+    with (
+        SlurmCluster(server="login", **arguments | {"n_workers": 0}) as cluster,
+        cluster.get_client() as client,
+    ):
+        assert sum(client.gather(client.get_dataset("squares"))) == 2470
+        cluster.shutdown()
+
+
+@pytest.mark.long
+def test_a_server_whose_job_is_cancelled_saves_what_its_workers_hold():
+    arguments = SMALL | LASTING | {"server": "job", "exclusive": True, "n_workers": 1}
+    with SlurmCluster(**arguments) as cluster, cluster.get_client() as client:
+        client.publish_dataset(answer=(answer := client.submit(abs, -42)))
+        answer.result()
+    sh("scancel", server_job().id)
+    eventually(lambda: not queue(), what=queue)
+    assert cli("status", "era5")["saved"] == ["answer"]
+    with SlurmCluster.from_name("era5") as cluster, cluster.get_client() as client:
+        assert client.get_dataset("answer").result() == 42
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_a_lasting_pool_waits_for_its_queued_job_and_renews_it_with_no_client(occupy):
+    theirs = occupy(*NODES)
+    arguments = SMALL | LASTING | {"walltime": "1", "no_client_timeout": 5}
+    with SlurmCluster(**arguments) as cluster, cluster.get_client() as client:
+        cluster.adapt(maximum=1)
+        step = 0
+        for _ in range(30):
+            step = client.submit(lambda n: time.sleep(3) or n + 1, step)
+        client.publish_dataset(steps=step)
+    time.sleep(10)  # the passing of time is what is tested
+    assert cli("status", "era5")["queued"]
+    sh("scancel", *theirs)
+    eventually(lambda: records.read("era5").phase == "ended", 300)
+    assert cli("logs", "era5")["server"].count(" holds ") >= 2
+    assert not live_jobs()
+    with SlurmCluster.from_name("era5") as cluster, cluster.get_client() as client:
+        assert client.get_dataset("steps").result() == 30
