@@ -36,6 +36,7 @@ from .tasks import Tasks
 from .ui.displays import Displays
 from .ui.ledger import LedgerView
 from .ui.progress import progress
+from .ui.report import Report
 
 _open_clusters: "weakref.WeakSet[SlurmCluster]" = weakref.WeakSet()
 
@@ -242,6 +243,10 @@ class SlurmCluster(JobQueueBase):
     def ledger(self) -> LedgerView:
         """A read-only snapshot of the pool's allocations, nodes and workers."""
         return LedgerView.of(self._server.snapshot())
+
+    def report(self) -> Report:
+        """What was billed, booked and used, and the settings that would have done."""
+        return Report.of(self._server.snapshot())
 
     def job_script(self, kind: str | None = None) -> str:
         """The commands that the pool runs to get a node and to start an agent there."""

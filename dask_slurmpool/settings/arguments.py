@@ -106,6 +106,7 @@ class Arguments:
     kinds: Mapping[Any, Any] = _setting(values.mapping, {})
     threads: Any = _setting(values.anything)
     gpus: Any = _setting(values.anything)
+    max_memory: Any = _setting(values.anything)
     image: Any = _setting(values.anything)
     binds: Any = _setting(values.anything)
     python: Any = _setting(values.anything)
