@@ -4,13 +4,21 @@ import dask_slurmpool_hook as _hook
 
 from .client.connecting import connect
 from .cluster import SLURMCluster, SlurmCluster
-from .errors import JobRefusedError, LaunchError, NoRoomError, SettingsError, SlurmPoolError
+from .errors import (
+    JobRefusedError,
+    LaunchError,
+    NoRoomError,
+    OutOfMemoryError,
+    SettingsError,
+    SlurmPoolError,
+)
 from .settings.kinds import WorkerKind
 
 __all__ = [
     "JobRefusedError",
     "LaunchError",
     "NoRoomError",
+    "OutOfMemoryError",
     "SLURMCluster",
     "SettingsError",
     "SlurmCluster",

@@ -5,6 +5,9 @@ Each holds only its message, so that it survives the pickling between scheduler 
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
+
+from distributed import KilledWorker
 
 
 class SlurmPoolError(Exception):
@@ -25,6 +28,16 @@ class LaunchError(SlurmPoolError):
 
 class NoRoomError(SlurmPoolError):
     """The workers or tasks waited for fit nowhere that the pool may use."""
+
+
+class OutOfMemoryError(SlurmPoolError, KilledWorker):
+    """A task needs more memory than its worker may grow to. It also has Dask's attributes."""
+
+    def __init__(self, task: Any, last_worker: Any, allowed_failures: int, text: str) -> None:
+        Exception.__init__(self, task, last_worker, allowed_failures, text)
+
+    def __str__(self) -> str:
+        return str(self.args[-1])
 
 
 def nearest(word: object, known: Iterable[str]) -> str:

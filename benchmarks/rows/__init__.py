@@ -1,6 +1,6 @@
 """Every row, by the name that the command line takes."""
 
-from . import adapting, pipelines, running, sharing, starting, width
+from . import adapting, pipelines, running, sharing, sizing, starting, width
 
 ROWS = {
     "start": starting.START,
@@ -13,6 +13,8 @@ ROWS = {
     "billed": sharing.BILLED,
     "half-held": sharing.HALF_HELD,
     "busy": sharing.BUSY,
+    "memory": sizing.MEMORY,
+    "memory-sub": sizing.IN_SUBPROCESSES,
     "idle": running.IDLE,
     "throughput": running.THROUGHPUT,
     "width": width.WIDTH,

@@ -1,36 +1,19 @@
-"""Send work to a kind, and keep that through the optimisation of arrays and bags."""
+"""Send work to a kind. While a pool is open, Dask's collections and clients are changed for it."""
 
 import contextlib
-import copy
-import logging
-import operator
-import sys
-import uuid
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
 
 import dask
-from dask.base import dont_optimize
-from dask.blockwise import optimize_blockwise
-from dask.context import GlobalMethod
-from dask.core import flatten, keys_in_tasks
-from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
-from dask.utils import ensure_dict
-from toolz import identity
 
-logger = logging.getLogger(__name__)
+from ..dask_internals import optimizers
+from ..dask_internals.client_calls import ClientCalls
+from ..model.driver import Driver
+from ..model.routes import SIZES
+from .environment import capture
 
-_SETTINGS = ("array_optimize", "bag_optimize")
-_DASKS_OPTIMIZERS = ("dask.array.optimization", "dask.bag.core")
-_WRAPPER = "slurmpool_wrapper"  # an attribute of GlobalMethod while a pool is open
-_dasks_lookup: Any = GlobalMethod.__get__
-
-# The resources that the kinds of this process's pools offer.
-_offered: set[str] = set()
 _kind: ContextVar[str | None] = ContextVar("kind", default=None)
+_calls = ClientCalls(_kind.get, lambda: capture(Driver()))
 
 
 @contextlib.contextmanager
@@ -48,156 +31,12 @@ def on(kind: str) -> Iterator[None]:
 
 
 def protect(resources: Iterable[str]) -> None:
-    """Make annotations that name these resources survive optimisation."""
-    _offered.update(resources)
-    # Collections look their optimiser up through this. Wrapping the settings instead would miss
-    # an optimiser that the user sets later.
-    setattr(GlobalMethod, _WRAPPER, _KeepKinds)
-    GlobalMethod.__get__ = _lookup  # type: ignore[method-assign]
+    """Make work that names these resources, or a size, keep them."""
+    optimizers.protect([*resources, *SIZES])
+    _calls.install()
 
 
 def restore() -> None:
     """Undo `protect`."""
-    _offered.clear()
-    GlobalMethod.__get__ = _dasks_lookup  # type: ignore[method-assign]
-    with contextlib.suppress(AttributeError):
-        delattr(GlobalMethod, _WRAPPER)
-
-
-def _lookup(self: GlobalMethod, instance: Any, owner: Any = None) -> Any:
-    method = _dasks_lookup(self, instance, owner)
-    return _KeepKinds(method) if self._key in _SETTINGS else method
-
-
-@dataclass(frozen=True)  # Dask optimises collections together if their optimisers are equal
-class _KeepKinds:
-    """Wraps an optimiser so that tasks keep their kind. Other graphs pass straight through."""
-
-    optimizer: Any
-
-    def __call__(self, graph: Any, keys: Any, **options: Any) -> Any:
-        layers = getattr(graph, "layers", {})
-        tagged = {name: _tag(layer) for name, layer in layers.items() if _names_a_kind(layer)}
-        if not tagged or self.optimizer is dont_optimize:
-            return self.optimizer(graph, keys, **options)
-        keys = list(flatten(keys if isinstance(keys, list | set) else [keys]))
-        if not _is_dasks(self.optimizer):
-            if (result := _run_users(self.optimizer, graph, keys, options)) is not None:
-                return result
-            logger.warning(
-                "The result of the optimiser %r is not used: it merges tasks of different kinds. "
-                "It must keep the keys that it is given.",
-                self.optimizer,
-            )
-        # Dask's own steps, less those that drop annotations.
-        graph = HighLevelGraph({**layers, **tagged}, graph.dependencies)
-        return optimize_blockwise(graph, keys=keys).cull(set(keys))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Graphs carry their optimiser to the scheduler. Another cluster's may not have this
-        # package; there this unpickles as the optimiser alone.
-        return operator.call, (_WrapperIfInstalled(), self.optimizer)
-
-
-class _WrapperIfInstalled:
-    """Unpickles as `_KeepKinds` in a process that has a pool open, and elsewhere as `identity`."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (GlobalMethod, _WRAPPER, identity)
-
-
-def _is_dasks(optimizer: Any) -> bool:
-    modules = map(sys.modules.get, _DASKS_OPTIMIZERS)
-    return any(optimizer is getattr(module, "optimize", None) for module in modules)
-
-
-def _run_users(
-    optimizer: Any, graph: HighLevelGraph, keys: list[Any], options: dict[str, Any]
-) -> HighLevelGraph | None:
-    """Run the user's optimiser, and annotate its result again. None if it has mixed kinds.
-
-    Results that pass from one kind to another are given to it as outputs, so that it does not
-    fuse across them.
-    """
-    culled = graph.cull(set(keys))
-    origins = {key: name for name, layer in culled.layers.items() for key in layer}
-    annotations = {name: dict(layer.annotations or {}) for name, layer in culled.layers.items()}
-    kinds = {name: str(found.get("resources")) for name, found in annotations.items()}
-
-    def crossings(needs: Mapping[Any, set[Any]]) -> set[tuple[Any, str]]:
-        """Each key that a task of another kind needs, with that kind."""
-        return {
-            (needed, kinds[origins[key]])
-            for key in needs
-            for needed in needs[key]
-            if kinds[origins[needed]] != kinds[origins[key]]
-        }
-
-    before = crossings(_dependencies(ensure_dict(culled), keys))
-    copies = {name: _tag(layer) for name, layer in graph.layers.items()}  # it may change them
-    outputs = list(dict.fromkeys([*keys, *(key for key, _ in before)]))
-    result = optimizer(HighLevelGraph(copies, graph.dependencies), outputs, **options)
-    tasks = ensure_dict(result)
-    needs = _dependencies(tasks, keys)
-    new = needs.keys() - origins.keys()
-    for key, needed in needs.items():  # a new task belongs with the first that needs it
-        for other in needed:
-            origins.setdefault(other, origins[key])
-    if not before <= crossings(needs):
-        return None
-
-    # One layer for each set of annotations: the original layer's, under any that it has added.
-    its_layers = getattr(result, "layers", {})
-    its_names = {key: name for name, layer in its_layers.items() for key in layer}
-    groups: defaultdict[tuple[str, Any, bool], dict[Any, Any]] = defaultdict(dict)
-    for key in needs:
-        groups[origins[key], its_names.get(key), key in new][key] = tasks[key]
-    layers: dict[str, Layer] = {}
-    for (origin, its_name, is_new), group in groups.items():
-        # An annotation that is a function of the key may not know a new key.
-        merged = {k: v for k, v in annotations[origin].items() if not (is_new and callable(v))}
-        added = dict(its_layers[its_name].annotations or {}) if its_name in its_layers else {}
-        if "resources" in merged:
-            added.pop("resources", None)
-        layer = MaterializedLayer(group)
-        layer.annotations = merged | added or None  # not those of a block that is open now
-        layers[f"{origin}-{uuid.uuid4().hex}"] = layer
-    names = {key: name for name, layer in layers.items() for key in layer}
-    return HighLevelGraph(
-        layers,
-        {
-            name: {names[other] for key in layer for other in needs[key]} - {name}
-            for name, layer in layers.items()
-        },
-    )
-
-
-def _dependencies(tasks: Mapping[Any, Any], keys: list[Any]) -> dict[Any, set[Any]]:
-    """What each task that `keys` need depends on. A task comes after one that needs it."""
-    found: dict[Any, set[Any]] = {}
-    stack = [key for key in keys if key in tasks]
-    while stack:
-        if (key := stack.pop()) not in found:
-            found[key] = {other for other in keys_in_tasks(tasks, [tasks[key]]) if other in tasks}
-            stack.extend(found[key])
-    return found
-
-
-def _names_a_kind(layer: Layer) -> bool:
-    resources = (layer.annotations or {}).get("resources")
-    return isinstance(resources, dict) and not _offered.isdisjoint(resources)
-
-
-def _tag(layer: Layer) -> Layer:
-    """A copy of the layer that Dask does not fuse with one of another kind.
-
-    It fuses layers whose resources differ into one that needs both, unless they also differ in an
-    annotation that it does not know.
-    """
-    tagged = copy.copy(layer)
-    if _names_a_kind(layer):
-        assert layer.annotations
-        resources = dict(layer.annotations["resources"])
-        marks = {"resources": resources, "slurmpool": str(resources)}
-        tagged.annotations = {**layer.annotations, **marks}
-    return tagged
+    optimizers.restore()
+    _calls.remove()

@@ -18,18 +18,21 @@ PARTS = {
         "clients contact_address extensions get_comm_cost handle_worker_status_change handlers "
         "host_info idle listen_address periodic_callbacks plugins remove_worker "
         "request_acquire_replicas resources restart_workers rpc running stream_comms tasks "
-        "transition transitions workers"
+        "transition transitions workers "
+        "WORKER_SATURATION bulk_schedule_unrunnable_after_adding_worker "
+        "decide_worker_rootish_queuing_enabled idle_task_count is_rootish queued set_metadata "
+        "stimulus_queue_slots_maybe_opened total_nthreads unrunnable valid_workers validate"
     ),
     "distributed.scheduler:TaskState": (
         "actor dependencies dependents get_nbytes host_restrictions key loose_restrictions prefix "
         "priority processing_on resource_restrictions state suspicious waiters waiting_on who_has "
-        "worker_restrictions"
+        "worker_restrictions _queueable run_spec"
     ),
     "distributed.scheduler:WorkerState": (
         "actors address clean executing has_what long_running memory_limit name nbytes nthreads "
         "occupancy processing resources status"
     ),
-    "distributed.scheduler:TaskPrefix": "duration_average max_exec_time suspicious",
+    "distributed.scheduler:TaskPrefix": "duration_average max_exec_time name states suspicious",
     "distributed.scheduler:ClientState": "wants_what",
     "distributed.stealing:WorkStealing": "in_flight in_flight_tasks move_task_request",
     "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin": (
@@ -38,6 +41,7 @@ PARTS = {
     "distributed.shuffle._core:SchedulerShuffleState": "participating_workers",
     "distributed.shuffle._core": "barrier_key",
     "distributed.client:Client": "_start _start_arg _timeout connection_args rpc scheduler_file",
+    "distributed:Client": "_restart _scatter",
     "distributed.core:ConnectionPool": "connection_args",
     "distributed.comm:Comm": "_instances",
     "distributed.deploy.spec:SpecCluster": (
@@ -46,11 +50,13 @@ PARTS = {
     "distributed.security:Security": "_get_tls_context",
     "distributed.nanny": "WorkerProcess",
     "distributed.nanny:Nanny": "close_gracefully instantiate",
-    "distributed.worker:Worker": "_instances handle_stimulus trigger_profile",
+    "distributed.worker:Worker": "_instances active_threads handle_stimulus trigger_profile",
+    "distributed.worker_memory:WorkerMemoryManager": "memory_limit memory_pause_fraction",
     "distributed.worker_state_machine": "UnpauseEvent",
-    "distributed.worker_state_machine:WorkerState": "available_resources running tasks",
+    "distributed.worker_state_machine:WorkerState": "available_resources executing running tasks",
     "distributed.protocol.core": "pickle",
     "dask.context:GlobalMethod": "__get__ _key",
+    "dask._task_spec": "Task _execute_subgraph convert_legacy_graph",
     "dask.sizeof": "_register_entry_point_plugins",
 }
 

@@ -13,14 +13,13 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskPrefix, TaskState
 
 from ..model.kinds import Kind
+from ..model.routes import Needs
 from ..model.targets import Batch
 
 _RUNNABLE = frozenset({"no-worker", "queued", "processing"})
 _SILENCE_SECONDS = 2
 _WORKER_CLIENT = "Client-worker-"
 _MOST_SEEN = 2000
-
-Needs = tuple[tuple[str, float], ...]
 
 
 @dataclass(slots=True)

@@ -39,6 +39,7 @@ from .departures import REMEMBERED, Departures
 from .draining import STIMULUS, WorkerDrain, is_irreplaceable
 from .holds import Holds, fail, is_held
 from .quarantine import Quarantine
+from .router import Router
 from .stealing import Asked, steal_within_kind
 
 _FAILED_AT_ONCE = 500
@@ -80,7 +81,8 @@ class Workload(SchedulerPlugin):
         self._ttl_from = 0.0
         self._tasks = Tasks()
         self._departures, self._holds = Departures(scheduler), Holds(scheduler)
-        self._blame = Blame(scheduler, self._holds)
+        self.router = Router(scheduler, self._holds, post, self._nudge)
+        self._blame = Blame(scheduler, self._holds, self.router.reruns)
         self._quarantine = Quarantine(scheduler, self._holds, self._blame.allowed)
         self._runnable = RunnableTasks(scheduler, self._nudge)
         scheduler.add_plugin(self)
@@ -94,9 +96,9 @@ class Workload(SchedulerPlugin):
 
     async def observe(self, kinds: Mapping[str, Kind], adaptive: bool) -> Observation:
         """Only an `adaptive` pool needs to know how much data each kind holds."""
-        self._kinds, runnable, ordered = kinds, self._runnable, list(kinds.values())
+        self._kinds, runnable, ordered = kinds, self._runnable, self.router.in_order(kinds)
         pinned = tuple(islice(self._pinned(), _FAILED_AT_ONCE))
-        batches: dict[str, list[Batch]] = {name: [] for name in kinds}
+        batches = {name: [Batch(1, None)] * self.router.awaits_worker(name) for name in kinds}
         unserved, general = {}, False
         for bucket in runnable.buckets():
             general |= not bucket.needs
@@ -177,7 +179,7 @@ class Workload(SchedulerPlugin):
 
     def hear(self, report: WorkerCrashed | TasksRunning) -> None:
         if isinstance(report, WorkerCrashed):
-            self._blame.report(report.address, report.suspects)
+            self._blame.report(report)
         else:
             self._last_running.update(report.keys)
 
@@ -192,7 +194,8 @@ class Workload(SchedulerPlugin):
 
     def fail(self, kind: str | None, error: SlurmPoolError, spare_general: bool) -> None:
         """Fail the waiting tasks of a kind that gets no worker; with None, those of no kind."""
-        scheduler, kinds = self._scheduler, list(self._kinds.values())
+        scheduler, kinds = self._scheduler, self.router.in_order(self._kinds)
+        self.router.fail(kind, error)
         for bucket in list(self._runnable.buckets()):
             owner = kind_for(bucket.needs, kinds)
             if (owner and owner.name) != kind or (spare_general and not bucket.needs):
@@ -250,6 +253,8 @@ class Workload(SchedulerPlugin):
 
     def _offered(self, needs: Any) -> bool:
         """Whether a worker that is here now, or paused, could take such a task."""
+        if self.router.rerouting.asks_for_size(needs):  # it is about to get a kind
+            return True
         if not needs:
             return any(w.status != Status.closing_gracefully for w in self._known.values())
         offering = self._scheduler.resources.get(needs[0][0], ())

@@ -14,11 +14,14 @@ from ..debug import debug
 from ..errors import LaunchError
 from ..model.driver import Driver
 from ..model.events import (
+    LoanAsked,
+    LoanRepaid,
     NodeLost,
     NodeMeasured,
     Notice,
     Post,
     TasksRunning,
+    Used,
     WorkerCrashed,
     WorkerRemoved,
 )
@@ -41,6 +44,7 @@ _LAST_OUTPUT_SECONDS = 2
 _OVERTIME_SECONDS = 5
 # A task that holds the GIL hides from the scheduler, so the agent is asked, this long ahead.
 _LIST_TASKS_SECONDS = 2
+_READY_SECONDS = 0.05
 
 
 @dataclass
@@ -63,7 +67,7 @@ class _LauncherFailed(Exception):
 
 
 class _StartAgain(Exception):
-    """The agent has found an import that it must leave to its workers."""
+    """The agent has found an import that it must leave to its workers, or is out of date."""
 
 
 class Agent:
@@ -80,6 +84,8 @@ class Agent:
         self._last_call: asyncio.TimerHandle | None = None
         self._flushed = asyncio.Event()
         self._ready: tuple[Process, HeldLease] | None = None
+        self._driver = context.driver  # that it was launched with
+        self._checks: deque[asyncio.Future[bool]] = deque()
 
     def start(self, bookings: list[Booking]) -> None:
         self.workers |= {booking["name"]: booking for booking in bookings}
@@ -90,6 +96,19 @@ class Agent:
             self._ready[0].write(encode({"op": "stop", "name": name}))
         elif self.workers.pop(name, None):
             self._context.post(WorkerRemoved(name))
+
+    def lend(self, name: str, loan: int, hand_over: bool) -> None:
+        if self._ready:
+            message = {"op": "lend", "name": name, "loan": loan, "hand_over": hand_over}
+            self._ready[0].write(encode(message))
+
+    async def refresh(self) -> list[str]:
+        """Launch it again if what it has loaded is out of date. Returns the workers that end."""
+        while not self._ready:
+            await asyncio.sleep(_READY_SECONDS)
+        self._checks.append(outdated := asyncio.get_running_loop().create_future())
+        self._ready[0].write(encode({"op": "check"}))
+        return list(self.workers) if await outdated else []
 
     async def flush(self) -> None:
         """Fetch what workers have printed and the agent has not sent yet."""
@@ -154,7 +173,8 @@ class Agent:
 
         errors = asyncio.create_task(copy_lines(process.stderr, log))
         try:
-            driver, node = context.driver, self._node
+            driver = self._driver = context.driver
+            node = self._node
             text = script.agent_script(
                 settings, software, driver, self._job_id, node, held.script()
             )
@@ -232,9 +252,23 @@ class Agent:
             case {"op": "died", "name": name, "address": address, "suspects": suspects}:
                 if name in self.workers:
                     context.logs.note_death(name)
-                context.post(
-                    WorkerCrashed(address, None if suspects is None else frozenset(suspects))
-                )
+                keys = None if suspects is None else frozenset(suspects)
+                context.post(WorkerCrashed(address, keys, message["out_of_memory"]))
+            case {"op": "borrow", "name": name, "least": least, "most": most, "tasks": tasks}:
+                context.post(LoanAsked(name, least, most, frozenset(tasks), message["stuck"]))
+            case {"op": "repay", "name": name, "loan": loan}:
+                context.post(LoanRepaid(name, loan))
+            case {"op": "used", "kinds": kinds}:
+                for kind, used in kinds.items():
+                    context.post(Used(kind, **used))
+            case {"op": "checked", "outdated": outdated}:
+                # Modules that the driver has imported since are only worth preloading.
+                outdated |= self._driver != replace(context.driver, imports=self._driver.imports)
+                while self._checks:
+                    if not (check := self._checks.popleft()).done():
+                        check.set_result(outdated)
+                if outdated:
+                    raise _StartAgain
             case {"op": "ended", "name": name, "error": error, "retryable": retryable}:
                 del self.workers[name]
                 words = f"Worker {name} {error}. Its log ends:\n{context.logs.tail(name)}"

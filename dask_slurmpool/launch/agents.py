@@ -6,7 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import dask.config
+
 from ..errors import LaunchError
+from ..model.driver import Driver
 from ..model.events import AgentEnded, WorkerRemoved
 from ..model.failures import Fault
 from ..model.kinds import Kind, Software
@@ -74,11 +77,32 @@ class Agents:
         self.start_agent(held, node, kind).start(list(bookings))
 
     def stop_worker(self, node: NodeKey, name: str) -> None:
-        agents = (agent for agent, _ in self._agents.get(node, {}).values())
-        if agent := next((agent for agent in agents if name in agent.workers), None):
+        if agent := self._agent_of(node, name):
             agent.stop(name)
         else:
             self._context.post(WorkerRemoved(name))
+
+    def lend(self, node: NodeKey, name: str, loan: int, hand_over: bool) -> None:
+        """A worker that needs more ends: at once, or after it has had time to `hand_over` data."""
+        if agent := self._agent_of(node, name):
+            agent.lend(name, loan, hand_over)
+
+    async def refresh(self, driver: Driver) -> list[str]:
+        """Launch again the agents that are out of date. Returns the workers that end for it."""
+
+        async def refresh(agent: Agent, running: asyncio.Task[None]) -> list[str]:
+            check = asyncio.create_task(agent.refresh())
+            try:
+                await asyncio.wait([check, running], return_when=asyncio.FIRST_COMPLETED)
+                return check.result() if check.done() else []
+            finally:
+                check.cancel()
+
+        config = dask.config.merge(self._context.driver.config, driver.config)
+        self._context.driver = replace(driver, config=config)
+        agents = [pair for here in self._agents.values() for pair in here.values()]
+        ending = await asyncio.gather(*(refresh(*pair) for pair in agents))
+        return [name for names in ending for name in names]
 
     def retime(self, nodes: Iterable[Node], ends_at: float) -> None:
         for node in nodes:
@@ -143,6 +167,10 @@ class Agents:
             del self._agents[node][software]
             self._retire_logs(agent)
             self._context.post(AgentEnded(node, tuple(agent.workers), fault))
+
+    def _agent_of(self, node: NodeKey, worker: str) -> Agent | None:
+        agents = (agent for agent, _ in self._agents.get(node, {}).values())
+        return next((agent for agent in agents if worker in agent.workers), None)
 
     def _retire_logs(self, agent: Agent) -> None:
         for name in (*agent.workers, agent.name):

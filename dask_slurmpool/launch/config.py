@@ -23,8 +23,8 @@ from .script import is_drivers_python, start_up_variables
 
 # Each imports only those before it.
 _MODULES = (
-    "boot protocol entropy warm preload keys hardware job network forking worker process "
-    "reporting supervisor agent"
+    "boot protocol entropy warm preload keys hardware job network forking pressure worker "
+    "process usage memory outdated reporting supervisor agent"
 )
 # Workers' defaults that differ from Dask's.
 _DEFAULTS = {

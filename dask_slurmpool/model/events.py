@@ -129,6 +129,46 @@ class WorkerCrashed:
 
     address: str
     suspects: frozenset[str] | None  # keys; none means every task that it had been given
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class LoanAsked:
+    """A worker is past its memory, and is stopped until it hears how much it may borrow in all."""
+
+    worker: str
+    least: int
+    most: int
+    tasks: frozenset[str]  # that it runs; or if it is stuck, the last that it ran
+    stuck: bool  # it is paused, and has nothing to spill
+
+
+@dataclass(frozen=True)
+class LoanRepaid:
+    """The worker now needs only this much beyond its own memory."""
+
+    worker: str
+    loan: int
+
+
+@dataclass(frozen=True)
+class TasksRerun:
+    """Tasks have run out of memory on a worker of the kind, and go to larger ones."""
+
+    kind: str
+    tasks: int
+
+
+@dataclass(frozen=True)
+class Used:
+    """What some workers of a kind have used since their agent's last report."""
+
+    kind: str
+    cpu_seconds: float
+    byte_seconds: float
+    busy_seconds: float  # in which a task ran
+    peak_memory: int  # these two are of one worker
+    peak_cores: float
 
 
 @dataclass(frozen=True)
@@ -207,6 +247,10 @@ Event = (
     | WorkerJoined
     | WorkerDisconnected
     | WorkerCrashed
+    | LoanAsked
+    | LoanRepaid
+    | TasksRerun
+    | Used
     | TasksRunning
     | WorkerDrained
     | WorkerKept

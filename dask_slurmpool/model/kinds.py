@@ -49,6 +49,9 @@ class Kind:
     job: GroupJob = field(default_factory=GroupJob)
     software: Software = Software()
     extra_resources: Mapping[str, float] = field(default_factory=dict)
+    max_memory: int | None = None  # that a worker may grow to; none is the largest node's
+    reserved: bool | None = None  # none leaves it to how it differs from the first kind
+    base: str | None = None  # the kind that the pool made it from, for tasks of another size
 
     @property
     def resources(self) -> dict[str, float]:
@@ -60,9 +63,15 @@ class Kind:
         return self.source, self.size.gpus > 0
 
     @property
-    def bulk(self) -> tuple[Amount, Amount, int]:
-        """AgentConfig kinds by how hard they are to find room for."""
-        return self.size.gpus, self.size.cores, self.size.memory
+    def bulk(self) -> tuple[bool, Amount, Amount, int]:
+        """Orders kinds by how hard they are to find room for. A base gives way to its sizes."""
+        return self.base is not None, self.size.gpus, self.size.cores, self.size.memory
+
+    def is_reserved(self, first: "Kind") -> bool:
+        """Whether it is meant to take only tasks that name it."""
+        ours, theirs = (self.size.gpus, self.software.env), (first.size.gpus, first.software.env)
+        differs = ours != theirs or not self.reads_data_of(first)
+        return differs if self.reserved is None else self.reserved
 
     def reads_data_of(self, other: "Kind") -> bool:
         """Whether what `other` has computed is sure to unpickle here."""

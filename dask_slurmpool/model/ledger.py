@@ -31,6 +31,7 @@ class Worker(NamedTuple):
     gpu_shares: Shares
     state: State
     since: float
+    loan: int = 0  # the part of its memory that it has borrowed
 
     @property
     def memory(self) -> int:
@@ -67,6 +68,7 @@ class Node:
     allocation: int = 0
     workers: Mapping[str, Worker] = field(default_factory=dict)
     agents: tuple[Kind, ...] = field(default=(), repr=False)  # kinds that one was launched for
+    granted: Size = field(default=Size(), repr=False)  # what Slurm bills for
 
     @property
     def whole(self) -> bool:
@@ -84,6 +86,11 @@ class Node:
     @cached_property
     def booked(self) -> Size:
         return _total(self.workers.values())
+
+    @cached_property
+    def booked_by_kind(self) -> dict[str, Size]:
+        kinds = {kind for kind, _ in self.census}
+        return {kind: _total(w for w in self.workers.values() if w.kind == kind) for kind in kinds}
 
     @cached_property
     def free(self) -> Size:
@@ -113,6 +120,7 @@ class Node:
     def precompute(self) -> None:
         """Work out now what is otherwise worked out on first use."""
         _ = self.census, self.free, self.changed_at, self.idle_agents, self.share_booked
+        _ = self.booked_by_kind
 
     def booked_by(self, *states: State) -> Size:
         if not any(state in states for _, state in self.census):
@@ -269,6 +277,15 @@ class Ledger:
         self._rewrite(node, {**node.workers, **{worker.name: worker for worker in workers}})
         self.note_agent(key, kind)
         return workers
+
+    def lend(self, name: str, loan: int) -> None:
+        """Set how much memory the worker has beyond its own."""
+        node = self.nodes[self._node_of[name]]
+        worker = node.workers[name]
+        if (more := loan - worker.loan) > max(0, node.free.memory):
+            raise ValueError(f"A loan of {loan} bytes would overbook {node.name}")
+        lent = worker._replace(size=worker.size.plus(Size(memory=more)), loan=loan)
+        self._rewrite(node, {**node.workers, name: lent})
 
     def resize(self, key: NodeKey, capacity: Size) -> list[str]:
         """Correct a node's capacity, and return the workers that no longer fit."""

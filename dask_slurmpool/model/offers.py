@@ -35,6 +35,7 @@ class Offer:
     guessed: bool = False
     memory: MemoryPolicy = "scheduled"
     memory_per_cpu: int = 0  # the cap, past which Slurm adds CPUs and bills them; zero is none
+    sizes: frozenset[Size] = frozenset()  # of those that are large enough
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..errors import SlurmPoolError
 from .ledger import Holdings
 from .sizes import Size
+from .usage import Usage
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class KindStatus:
     # Why it cannot have more than `reachable` workers, besides those that it has.
     blocked_by: SlurmPoolError | None = None
     reachable: int = 0
+    base: str | None = None  # the kind that the pool made it from, for tasks of another size
 
     @property
     def counts(self) -> dict[str, int]:
@@ -52,3 +54,4 @@ class Snapshot(Holdings):
     booked_node_seconds: float = 0
     events: tuple[Entry, ...] = ()
     scheduler_workers: int = 0  # that take tasks, whoever started them
+    usage: Usage = field(default_factory=Usage)

@@ -137,3 +137,12 @@ QUICK_DRAIN = 2.0
 SCHEDULER_COST = 0.0005
 # Adaptive shrinking leaves this many times the memory that held data needs, as Dask's does.
 MEMORY_HEADROOM = 2
+
+# Past this many sizes of worker, a task also takes one that is up to twice what it asked for.
+MANY_SIZES = 8
+# Later calls of a function start larger only after this many have run out of memory. So many of
+# them then count as one that fitted, so that the smaller size is tried again in the end.
+LEAST_RERUNS = 3
+LARGER_STARTS_PER_FIT = 20
+# The threads that joblib is told of, where `adapt()` has no bound.
+UNBOUNDED_THREADS = 128

@@ -15,5 +15,9 @@ agent       the agent's main process: handles the driver's messages, with a supe
 reporting   sends messages and workers' output to the driver
 supervisor  keeps one worker running
 process     a forked worker, as its Nanny sees it
+usage       measures a worker together with its descendants
+memory      keeps a worker within its memory, and borrows more for it
+pressure    the same from within the worker
+outdated    tells whether imported modules have been edited
 worker      the code that runs inside a forked worker
 """

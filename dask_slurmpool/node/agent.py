@@ -7,6 +7,8 @@ import signal
 import sys
 import tempfile
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,8 @@ from distributed.config import get_loop_factory
 from distributed.diskutils import WorkDir, WorkSpace
 from tornado.ioloop import PeriodicCallback
 
-from . import forking, hardware, keys, network, preload, warm, worker
+from . import forking, hardware, keys, network, preload, usage, warm, worker
+from .outdated import LoadedFiles
 from .protocol import AgentConfig
 from .reporting import Reporter, report_now
 from .supervisor import AgentContext, WorkerSupervisor, make_nannies_fork
@@ -30,6 +33,33 @@ _NO_MONITORING = {
     "distributed.diagnostics.nvml": False,
     "distributed.worker.profile.enabled": False,
 }
+
+
+class _Monitor:
+    """Checks every worker's memory, and reports their use. One timer for all: waking up costs."""
+
+    def __init__(self, supervisors: dict[str, WorkerSupervisor], report: Reporter) -> None:
+        self._supervisors, self._report = supervisors, report
+        self._descendants = usage.Descendants()
+        self._began = self._reported_at = time.monotonic()
+
+    def check(self) -> None:
+        guards = [supervisor.memory for supervisor in self._supervisors.values()]
+        self._descendants.update({tree.pid: tree for guard in guards if (tree := guard.tree())})
+        for guard in guards:
+            asyncio.get_running_loop().call_soon(guard.check)
+        now = time.monotonic()
+        if guards and now - self._reported_at >= usage.report_interval(now - self._began):
+            self._reported_at = now
+            self.report(self._supervisors)
+
+    def report(self, supervisors: dict[str, WorkerSupervisor]) -> None:
+        if self._report.backlogged:
+            return
+        meters = defaultdict(list)
+        for name, supervisor in supervisors.items():
+            meters[name.rpartition("-")[0]].append(supervisor.memory.take_meter())
+        self._report("used", kinds={kind: usage.totals(its) for kind, its in meters.items()})
 
 
 def main(config: AgentConfig) -> None:
@@ -91,17 +121,15 @@ async def _serve(context: AgentContext, from_driver: int, temporary_folders: lis
     loop.add_reader(context.forker.socket, forking.clean_up, temporary_folders)
     loop.add_signal_handler(signal.SIGTERM, forking.clean_up, temporary_folders)
     supervisors: dict[str, WorkerSupervisor] = {}
+    monitor = _Monitor(supervisors, context.report)
+    loaded = LoadedFiles(context.config["imports"])
 
     async def supervise(name: str) -> None:
         await supervisors[name].run()
-        del supervisors[name]
-
-    def check_memory() -> None:  # one timer for all: waking up costs more than a check
-        for supervisor in supervisors.values():
-            loop.call_soon(supervisor.check_memory)
+        monitor.report({name: supervisors.pop(name)})
 
     seconds = parse_timedelta(dask.config.get("distributed.worker.memory.monitor-interval"))
-    PeriodicCallback(check_memory, 1000 * seconds).start()
+    PeriodicCallback(monitor.check, 1000 * seconds).start()
     context.report("ready", **hardware.measure())
     async with asyncio.TaskGroup() as group:
         while message := await messages.get():
@@ -119,6 +147,10 @@ async def _serve(context: AgentContext, from_driver: int, temporary_folders: lis
             elif message["op"] == "list":
                 found = {name: one.running_tasks() for name, one in supervisors.items()}
                 context.report("running", tasks={n: k for n, k in found.items() if k is not None})
+            elif message["op"] == "check":
+                context.report("checked", outdated=await asyncio.to_thread(loaded.have_changed))
+            elif message["op"] == "lend" and message["name"] in supervisors:
+                supervisors[message["name"]].memory.answer(message["loan"], message["hand_over"])
             elif message["op"] == "stop" and message["name"] in supervisors:
                 supervisors[message["name"]].stop()
         forking.clean_up(temporary_folders)

@@ -59,6 +59,16 @@ def gpu_variables(booked: Sequence[int], granted: Sequence[int]) -> dict[str, st
     return {name: ours, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
+def oom_kills() -> int:
+    """How many processes of this cgroup the kernel has killed for lack of memory."""
+    for folder in _cgroups("memory"):
+        words = _words(folder, "memory.events", "memory.oom_control")
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    words = _words(_ROOT, "proc/vmstat")  # the whole node's, where a container hides the cgroup
+    return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else 0
+
+
 def _mask() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 

@@ -19,6 +19,8 @@ from multiprocessing.connection import Connection
 from distributed.core import Status
 
 from .forking import Forker
+from .hardware import oom_kills
+from .pressure import Stuck
 from .worker import SpawnArgs
 
 _READ_ATTEMPTS = 5
@@ -55,18 +57,17 @@ class Exit:
 
 
 class ProcessHandle:
-    """One run of a worker's process. The Nanny's memory monitor kills it through this."""
+    """One run of a worker's process."""
 
     def __init__(self) -> None:
         self.pid: int | None = None
-        self.stop_requested = self.stop_acknowledged = self.over_memory = False
+        self.stop_requested = self.stop_acknowledged = self.over_memory = self.halted = False
+        self.stuck: Stuck | None = None
+        self.on_exit: Callable[[], None] = lambda: None
+        self.oom_kills = oom_kills()
         self.started_at = time.monotonic()
         self.started: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.Event()
-
-    def terminate(self) -> None:
-        self.over_memory = True
-        self.send(signal.SIGTERM)
 
     def kill(self) -> None:
         self.send(signal.SIGKILL)
@@ -109,6 +110,13 @@ class ForkedProcess:
                 return list(json.loads(line or b"[]"))
         return []
 
+    def is_busy(self) -> bool:
+        return os.pread(self._running.fileno(), 2, 0) not in (b"", b"[]")
+
+    def tell(self, what: str, value: object = None) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.send((what, value))
+
     async def start(self) -> Status:
         return await asyncio.shield(self.spawn().started)
 
@@ -127,10 +135,9 @@ class ForkedProcess:
             return
         if not handle.stop_requested and handle.started.done() and self.worker_address:
             handle.stop_requested = True
-            with contextlib.suppress(OSError):
-                self._channel.send(
-                    {"timeout": timeout * 0.8, "executor_wait": executor_wait, "reason": reason}
-                )
+            arguments = {"timeout": timeout * 0.8, "executor_wait": executor_wait, "reason": reason}
+            # A halted task never returns, so the worker would wait for it.
+            handle.kill() if handle.over_memory else self.tell("stop", arguments)
         elif not handle.stop_requested:
             handle.stop_requested = True
             handle.send(signal.SIGTERM)
@@ -153,6 +160,10 @@ class ForkedProcess:
             handle.started.set_result(Status.running)
         elif what == "stopping":
             handle.stop_acknowledged = True
+        elif what == "stuck":
+            handle.stuck = value
+        elif what == "halted":
+            handle.halted = True
         else:
             self._handle_exit(handle, value, self._channel)
 
@@ -172,6 +183,9 @@ class ForkedProcess:
         unresponsive = (
             handle.stop_requested and not handle.stop_acknowledged and code == -signal.SIGKILL
         )
+        if code == -signal.SIGKILL and not handle.stop_requested:
+            handle.over_memory |= oom_kills() > handle.oom_kills
+        handle.on_exit()
         self._on_exit(
             Exit(
                 code,

@@ -1,8 +1,12 @@
 """The messages between the driver and an agent: one JSON object per line.
 
-To the agent:    start (workers, scheduler, probe), stop (name), flush, list
+To the agent:    start (workers, scheduler, probe), stop (name), flush, list,
+                 lend (name, loan, hand_over), check
 To the driver:   ready, threaded (module), notice (text), output (name, text),
-                 died (name, address, suspects), ended (name, error, retryable), flushed,
+                 died (name, address, suspects, out_of_memory), ended (name, error, retryable),
+                 borrow (name, least, most, tasks, stuck), repay (name, loan),
+                 used (kinds: what each one's workers have used since the last such message),
+                 flushed, checked (outdated),
                  running (tasks: the keys that each live worker is running, by its name)
 """
 
@@ -11,6 +15,9 @@ from typing import Any, NotRequired, TypedDict
 
 # Login scripts write to standard output too; this prefix marks the agent's lines.
 MARK = b"\x1edask-slurmpool "
+# Topics of the events that workers send to the scheduler: the kernel has killed a task's process;
+# an input cannot be unpickled.
+OOM_KILLED, UNREADABLE = "slurmpool-oom-killed", "slurmpool-unreadable"
 
 
 class AgentConfig(TypedDict):

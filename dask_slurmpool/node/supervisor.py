@@ -21,6 +21,7 @@ from distributed.utils import import_term
 
 from . import hardware, job
 from .forking import Forker
+from .memory import MemoryGuard
 from .process import Exit, ForkedProcess
 from .protocol import AgentConfig, Booking
 from .reporting import Output, Reporter
@@ -55,14 +56,16 @@ class WorkerSupervisor:
     def __init__(self, context: AgentContext, booking: Booking, scheduler: str) -> None:
         self._context, self._booking, self._scheduler = context, booking, scheduler
         self.output = Output(booking["name"], context.config["output_limit"], context.report)
-        self.check_memory: Callable[[], object] = lambda: None  # the agent calls it regularly
         self._stopping = asyncio.Event()
+        report = functools.partial(context.report, name=booking["name"])
+        self.memory = MemoryGuard(report, self.output.note, self._stopping.set)
         self._crashes = 0
         self._error: str | None = None
         self._process: ForkedProcess | None = None
         self._stdout: str | None = None
 
     def stop(self) -> None:
+        self.memory.before_stop()
         self._stopping.set()
 
     def running_tasks(self) -> list[str] | None:
@@ -83,6 +86,7 @@ class WorkerSupervisor:
             if self._error is None and not self._stopping.is_set():
                 self.output.note(traceback.format_exc())
                 self._error = f"could not start: {error.__cause__ or error}"
+        self.memory.close()
         self.output.close()
         name, retryable = self._booking["name"], retryable and self._crashes < _MAX_CRASHES
         self._context.report("ended", name=name, error=self._error, retryable=retryable)
@@ -100,8 +104,8 @@ class WorkerSupervisor:
         nanny: Nanny = _Nanny(self, **self._options())
         for name in ("tick", "ticks", "monitor"):  # nobody reads a Nanny's figures
             nanny.periodic_callbacks.pop(name, None)
-        if monitor := nanny.periodic_callbacks.pop("memory_monitor", None):
-            self.check_memory = monitor.callback
+        if nanny.periodic_callbacks.pop("memory_monitor", None):
+            self.memory.enforce(nanny.memory_manager.memory_limit or 0)
 
         async def serve() -> None:
             await nanny
@@ -162,6 +166,7 @@ class WorkerSupervisor:
             on_exit(outcome.code)
 
         self._process = ForkedProcess(context.forker, self.output.descriptor, spawn_args, exited)
+        self.memory.watch(self._process)
         return self._process
 
     def _cpus(self, booked: list[int]) -> list[int]:
@@ -177,6 +182,7 @@ class WorkerSupervisor:
                 "name": self._booking["name"],
                 "address": outcome.address,
                 "suspects": outcome.suspects,
+                "out_of_memory": outcome.over_memory and not outcome.stop_requested,
             }
             report = functools.partial(self._context.report, "died", **details)
             asyncio.get_running_loop().call_later(_CRASH_REPORT_SECONDS, report)

@@ -23,6 +23,8 @@ from distributed.worker_state_machine import UnpauseEvent
 from tornado.ioloop import PeriodicCallback
 
 from . import keys
+from .pressure import MemoryPressure
+from .protocol import UNREADABLE
 
 _RUNNING_STATES = frozenset({"executing", "long-running", "cancelled", "resumed"})
 _USUAL_STACK = 8 * 2**20
@@ -89,6 +91,20 @@ class ReleaseOnSecede(WorkerPlugin):
             self._worker.handle_stimulus(UnpauseEvent(stimulus_id=self.name))
 
 
+class UnreadableInputs(WorkerPlugin):
+    """Tells the scheduler of an input that cannot be unpickled here. Dask would wait for ever."""
+
+    name = "slurmpool-unreadable-inputs"
+
+    def setup(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        if (start, finish) == ("flight", "error"):
+            why = self._worker.state.tasks[key].exception_text
+            self._worker.log_event(UNREADABLE, {"key": key, "why": why})
+
+
 class _TolerantPickle:
     """Turns a task that cannot be unpickled here into one that raises that error.
 
@@ -137,17 +153,24 @@ def main(channel: Connection, output: int, running: int) -> None:
 
 async def _run(make: partial[Worker], channel: Connection, running: int) -> None:
     loop = asyncio.get_running_loop()
+    pressure = MemoryPressure(channel.send)
     worker = make(
-        plugins=(RunningTasks(running), ReleaseOnSecede()),
+        plugins=(RunningTasks(running), ReleaseOnSecede(), UnreadableInputs(), pressure),
         security=keys.hardened(make.keywords["security"]),
     )
 
-    def stop() -> None:
-        loop.remove_reader(channel)
-        worker.loop.add_callback(worker.close, nanny=False, **channel.recv())
-        channel.send(("stopping", None))
+    def hear() -> None:
+        match channel.recv():
+            case "halt", _:
+                pressure.halt()
+            case "pause by", limit:
+                pressure.pause_by(limit)
+            case "stop", arguments:
+                loop.remove_reader(channel)
+                worker.loop.add_callback(worker.close, nanny=False, **arguments)
+                channel.send(("stopping", None))
 
     async with worker:
-        loop.add_reader(channel, stop)
+        loop.add_reader(channel, hear)
         channel.send(("started", (worker.address, worker.local_directory)))
         await worker.finished()

@@ -27,7 +27,8 @@ def adapt(
     first, minimum = kinds[0], bounds.minimum.takes(kinds[0])
     least = {kind.name: max(for_data[kind.name], minimum * (kind is first)) for kind in kinds}
     beside_minimum = bounds.maximum.less(first, minimum)
-    fitting = [k for k in kinds if (bounds.maximum if k is first else beside_minimum).buys(k)]
+    alike = [k for k in kinds if first.name in (k.name, k.base)]  # these count towards the minimum
+    fitting = [k for k in kinds if (bounds.maximum if k in alike else beside_minimum).buys(k)]
     most = _share(bounds.maximum, kinds, least, demand, for_data)
     if starved := _starved(fitting, most, demand):
         most[starved.name] = 1

@@ -11,6 +11,7 @@ from ..model.actions import Action, FailTask, FailTasks, Stuck, SubmitJob
 from ..model.events import Notice
 from ..model.kinds import Kind
 from ..model.ledger import Holdings
+from ..model.routes import SIZES
 from ..model.sizes import count
 from ..model.snapshot import KindStatus
 from ..model.state import PoolConfig, PoolState
@@ -216,6 +217,7 @@ def kind_status(
         failure=str(error) if error else None,
         blocked_by=blocked_by,
         reachable=reachable,
+        base=kind.base,
     )
 
 
@@ -244,8 +246,26 @@ def _too_few_files(want: WorkerTargets, limit: float) -> NoRoomError:
 
 
 def _unserved(needs: Sequence[Mapping[str, float]], kinds: Mapping[str, Kind]) -> NoRoomError:
+    kinds = {name: kind for name, kind in kinds.items() if kind.base is None}
     offers = "; ".join(f"{name!r} offers {kind.resources}" for name, kind in kinds.items())
     return NoRoomError(
         f"No kind of worker offers the resources {' or '.join(map(str, needs))}. "
-        f"The kinds are: {offers}.{nearest(next(iter(needs[0])), kinds)}"
+        f"The kinds are: {offers}.{_what_is_wrong(needs[0], kinds)}"
     )
+
+
+def _what_is_wrong(needs: Mapping[str, float], kinds: Mapping[str, Kind]) -> str:
+    offered = {name for kind in kinds.values() for name in kind.resources}
+    for name, amount in needs.items():
+        if name not in offered:
+            return nearest(name, [*offered, *SIZES])
+        most = max(kind.resources.get(name, 0) for kind in kinds.values())
+        if amount > most and name in kinds:
+            return (
+                f" The amount, {amount}, is too large: it counts the threads that a task takes, "
+                f"and a worker of kind {name!r} has {most}. Give 1; for a larger worker, add "
+                "'cores' or 'memory'."
+            )
+        if amount > most:
+            return f" The amount of {name!r}, {amount}, is more than the {most:g} of one worker."
+    return " A task can name only one kind." if len(needs.keys() & kinds.keys()) > 1 else ""

@@ -262,9 +262,9 @@ class Growth:
         names: list[str] = []
         if not free.holds(want.kind.size) and not self._have[want.kind.name]:
             spare = {
-                other.kind.name: self._have[other.kind.name] - max(1, other.min_workers)
+                name: self._have[name] - max(name != want.kind.base, other.min_workers)
                 for other in self._wanted
-                if other.kind.bulk < want.kind.bulk
+                if (name := other.kind.name) and other.kind.bulk < want.kind.bulk
             }
             workers = [w for w in room.node.workers.values() if w.state in LIVE]
             for worker in sorted(workers, key=lambda worker: self._load(worker.name)):

@@ -50,7 +50,8 @@ def offer(kind: Kind, classes: Sequence[NodeClass]) -> Offer:
     names = frozenset[str]().union(*(c.names for c in suitable))
     too_small = frozenset[str]().union(*(c.names for c in classes)) - names
     shareable, cap = any(c.shareable for c in suitable), min(c.memory_per_cpu for c in suitable)
-    return Offer(expected, names, too_small, shareable, memory=memory, memory_per_cpu=cap)
+    sizes = frozenset(c.capacity for c in suitable)
+    return Offer(expected, names, too_small, shareable, False, memory, cap, sizes)
 
 
 def after_grant(before: Offer, request: Request, node: Node) -> Offer:

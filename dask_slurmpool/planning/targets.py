@@ -21,6 +21,7 @@ from ..model.tunables import (
 )
 from .adapting import adapt, workers_for_data
 from .shapes import shape_of
+from .sizing import give_way
 from .walltime import Margins
 
 
@@ -51,6 +52,7 @@ def worker_targets(
                         want, max_nodes=UNBOUNDED_NODES + _fixed_nodes(targets, holdings)
                     )
             found[want.kind.name] = want
+    found = give_way(found, targets, demand)
     return [_restrict(found[name], state, holdings, now) for name in state.kinds]
 
 

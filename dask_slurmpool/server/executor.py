@@ -19,6 +19,7 @@ from ..planning.diagnostics import review_request
 from ..planning.walltime import Margins
 from .backends import Backends
 from .journal import Journal
+from .sizer import Sizer
 from .state import StateUpdater
 
 
@@ -36,6 +37,7 @@ class Executor:
         self.margins = Margins()  # the latest round's
         self._state, self._ledger, self._updater = state, state.ledger, updater
         self._journal, self._work = journal, work
+        self.sizer = Sizer(state, updater, journal, backends.agents, work)
         self._jobs, self._agents, self._preflight = (
             backends.jobs,
             backends.agents,
@@ -105,6 +107,11 @@ class Executor:
                 work.fail_task(key, error)
             case events.WorkerCrashed() | events.TasksRunning():
                 work.hear(action)
+            case events.LoanAsked():
+                if drain := self.sizer.lend(action):
+                    self.perform(drain, now)
+            case events.LoanRepaid() | events.TasksRerun() | events.Used():
+                self.sizer.record(action)
             case _:
                 self._updater.apply(action, now)
 

@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import SettingsError
-from ..model.events import Event
+from ..model.events import Event, Used
 from ..model.kinds import Kind
 from ..model.targets import Adapt, Target, Targets
 from ..model.tunables import MOST_KINDS
+from ..planning.sizing import targets_of_sizes
 
 
 class Inbox:
@@ -31,7 +32,8 @@ class Inbox:
 
     def post(self, event: Event) -> None:
         self.events.append(event)
-        self.wake()
+        if not isinstance(event, Used):  # which can wait for the next round
+            self.wake()
 
     def wake(self) -> None:
         if self.loop and not self.loop.is_closed() and not self.woken.is_set():
@@ -42,9 +44,14 @@ class Inbox:
             kinds = self.targets.kinds
             if kind.name in kinds:
                 raise SettingsError(f"There is a kind {kind.name!r} already. Choose another name.")
-            if len(kinds) >= MOST_KINDS:
+            if sum(other.base is None for other in kinds.values()) >= MOST_KINDS:
                 raise SettingsError(f"A cluster can have {MOST_KINDS} kinds at most.")
             self._change({kind.name: self.targets.for_new_kinds}, kinds={**kinds, kind.name: kind})
+
+    def add_size(self, kind: Kind) -> None:
+        """Its target follows its base's."""
+        with self._lock:
+            self._change({}, kinds={**self.targets.kinds, kind.name: kind})
 
     def set_target(self, kind: str | None, workers: int | Adapt) -> int:
         with self._lock:
@@ -69,5 +76,8 @@ class Inbox:
             return bool(followers)
 
     def _change(self, by_kind: Mapping[str, Target], **more: Any) -> None:
-        self.targets = replace(self.targets, by_kind={**self.targets.by_kind, **by_kind}, **more)
+        kinds, before = more.get("kinds", self.targets.kinds), self.targets.by_kind
+        by_kind = {**before, **{name: its for name, its in by_kind.items() if not kinds[name].base}}
+        by_kind |= targets_of_sizes(kinds, by_kind)
+        self.targets = replace(self.targets, by_kind=by_kind, **more)
         self.wake()

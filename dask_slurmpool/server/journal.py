@@ -3,10 +3,12 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
+from ..model.kinds import Kind
 from ..model.ledger import Holdings
 from ..model.snapshot import Entry
+from .accounts import Accounts
 
 logger = logging.getLogger("dask_slurmpool")
 
@@ -21,6 +23,7 @@ class Journal:
     def __init__(self) -> None:
         self.entries: deque[Entry] = deque(maxlen=_KEPT)
         self.node_seconds = self.booked_node_seconds = 0.0
+        self.accounts = Accounts()
         self._warned_at: dict[Hashable, float] = {}
         self._metered_at = self._nodes = self._booked = 0.0
 
@@ -37,7 +40,8 @@ class Journal:
             self._warned_at[topic] = now
             self.note(text, logging.WARNING)
 
-    def meter(self, holdings: Holdings, now: float) -> None:
+    def meter(self, holdings: Holdings, kinds: Mapping[str, Kind], now: float) -> None:
+        self.accounts.meter(holdings, kinds, now)
         self.node_seconds += self._nodes * (now - self._metered_at)
         self.booked_node_seconds += self._booked * (now - self._metered_at)
         self._metered_at, self._nodes = now, sum(node.portion for node in holdings.nodes)

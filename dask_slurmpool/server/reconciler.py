@@ -10,6 +10,7 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ..dask_internals.workload import Workload
 from ..debug import debug
@@ -57,6 +58,8 @@ class Reconciler:
         self._due: dict[str, float] = {}
         self._error: Exception | None = None  # of this round
         self._closed: str | None = None
+        next_round = partial(self.next_snapshot, at_once=True)
+        work.router.connect(next_round, backends.agents.refresh, self._executor.sizer.plan_rerun)
 
     async def run(self) -> None:
         """Returns only if rounds keep failing. The pool must then be closed."""
@@ -87,7 +90,10 @@ class Reconciler:
         finally:
             self._closed = f"The cluster is closed.{cause}"
             self._answer(list(self._watchers))
-            self._journal.meter(Holdings(), loop.time())
+            for event in self._inbox.events:
+                if isinstance(event, events.Used):
+                    self._executor.sizer.record(event)
+            self._journal.meter(Holdings(), self._state.targets.kinds, loop.time())
             self._publish(Holdings(), {}, 0, loop.time())
 
     async def next_snapshot(self, at_once: bool) -> Snapshot:
@@ -114,6 +120,7 @@ class Reconciler:
         self._updater.follow(inbox.targets, now)
         await self._perform([inbox.events.popleft() for _ in range(len(inbox.events))], now, pause)
         await self._recover(now, pause)
+        await self._executor.sizer.route(inbox, self._diagnosis.blocked, now)
         kinds = state.targets.kinds
         seen = await self._work.observe(kinds, any(map(state.targets.adapt, kinds)))
         if seen.ran:
@@ -141,7 +148,7 @@ class Reconciler:
         if acted:
             holdings, stuck = await self._holdings(pause), []
             inbox.wake()  # a release, for one, may allow a request
-        self._journal.meter(holdings, now)
+        self._journal.meter(holdings, kinds, now)
         review = diagnostics.Diagnostics(state, holdings, wanted, seen, self._diagnosis, now)
         found = self._diagnosis = review.run(stuck, self._backends.files.limit)
         await self._perform(found.actions, now, pause)
@@ -192,8 +199,8 @@ class Reconciler:
         """Apply each event and carry out each action. Returns whether any worked."""
         worked = False
         for step in steps:
-            # These repeat in every round, and reach the log through the journal.
-            if not isinstance(step, events.Notice):
+            # These repeat all the time. Notices reach the log through the journal.
+            if not isinstance(step, events.Notice | events.Used):
                 debug("%s: %s", "Event" if isinstance(step, Event) else "Action", step)
             with self._surviving():
                 self._executor.perform(step, now)
@@ -236,4 +243,5 @@ class Reconciler:
             journal.booked_node_seconds,
             tuple(journal.entries),
             workers,
+            journal.accounts.usage(),
         )

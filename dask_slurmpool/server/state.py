@@ -161,7 +161,8 @@ class StateUpdater:
     def _as_held(self, grant: events.JobGranted) -> tuple[Held, list[Node]]:
         number, request = grant.allocation, self._ledger.allocations[grant.allocation].request
         nodes = [
-            replace(n, capacity=capacity_of(n, request), allocation=number) for n in grant.nodes
+            replace(n, capacity=capacity_of(n, request), allocation=number, granted=n.capacity)
+            for n in grant.nodes
         ]
         names = tuple(node.name for node in nodes)
         return Held(number, request, grant.job_id, names, grant.walltime, grant.ends_at), nodes

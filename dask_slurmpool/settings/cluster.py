@@ -146,6 +146,8 @@ class Settings(Arguments):
             job=job,
             software=self._software(full, max(1, full.cores // threads), gpus > 0, start),
             extra_resources=configured | self.worker_args.resources,
+            max_memory=own.most_memory(self.max_memory),
+            reserved=own.reserved,
         )
 
     def _group_kind(self, cores: int, memory: int) -> Kind:
@@ -162,6 +164,10 @@ class Settings(Arguments):
             unused=cores % workers if cores > workers and not self.job_cpu else 0,
         )
         worker = {"cores": max(1, cores // workers), "memory": memory // workers}
+        if self.max_memory is not None:
+            most = values.read("max_memory", self.max_memory, values.memory)
+            # `memory` is the group's here, and the same figure for both turns growing off.
+            worker["max_memory"] = worker["memory"] if most == memory else most
         return self.kind("default", worker, group)
 
     def _options(self, name: str, kind: WorkerKind) -> dict[str, str | None]:

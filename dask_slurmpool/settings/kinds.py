@@ -10,6 +10,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from dask.utils import format_bytes
+
 from ..errors import SettingsError, nearest
 from ..model.kinds import Bind
 from ..model.sizes import Amount
@@ -44,6 +46,12 @@ class WorkerKind:
         Modules to import once per node, before workers start.
     queue, job_extra_directives
         Where its nodes come from, and the job that its tasks see.
+    max_memory
+        How far the worker of a task that runs out of memory may grow; by default to the largest
+        node. Equal to `memory`, it turns growing off.
+    reserved
+        Whether it takes only tasks that name it. By default it does if its GPUs, image, Python or
+        variables differ from the first kind's.
     """
 
     cores: int
@@ -57,11 +65,24 @@ class WorkerKind:
     imports: Sequence[str] | None = None
     queue: str | None = None
     job_extra_directives: Sequence[str] | None = None
+    max_memory: int | str | None = None
+    reserved: bool | None = None
 
     def __post_init__(self) -> None:
         for name, reader in _READERS.items():
             if (value := getattr(self, name)) is not None or name in ("cores", "memory"):
                 object.__setattr__(self, name, values.read(name, value, reader))
+        if self.max_memory is not None and int(self.max_memory) < int(self.memory):
+            raise SettingsError(
+                f"max_memory, {format_bytes(int(self.max_memory))}, is less than one worker's "
+                f"memory, {format_bytes(int(self.memory))}. Give at least that."
+            )
+
+    def most_memory(self, of_cluster: Any) -> int | None:
+        """The cluster's `max_memory` does not make a kind smaller than it is."""
+        if self.max_memory is None and of_cluster is not None:
+            return max(int(self.memory), values.read("max_memory", of_cluster, values.memory))
+        return None if self.max_memory is None else int(self.max_memory)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_worker_kind, ("", {**vars(self), "env": self.env and dict(self.env)})
@@ -155,4 +176,6 @@ _READERS: dict[str, Any] = {
     "imports": _imports,
     "queue": lambda value: ",".join(map(values.word, values.items(value))),
     "job_extra_directives": _directives,
+    "max_memory": values.memory,
+    "reserved": values.flag,
 }

@@ -10,6 +10,7 @@ from tornado import web
 
 from ..model.snapshot import Snapshot
 from . import html, links, metrics
+from .report import Report
 from .view import view
 
 
@@ -59,4 +60,4 @@ class _Page(web.RequestHandler):
         self.write(await asyncio.to_thread(self._draw, self._snapshot()))
 
     def _draw(self, snapshot: Snapshot) -> str:
-        return html.page(view(snapshot), self._pages)
+        return html.page(view(snapshot), self._pages, Report.of(snapshot).html())

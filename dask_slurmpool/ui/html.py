@@ -42,6 +42,6 @@ def render(view: View) -> str:
     return fill("pool.html", view=view, colours={k.name: colour(k.place) for k in view.kinds})
 
 
-def page(view: View, pages: Sequence[str]) -> str:
+def page(view: View, pages: Sequence[str], report: str = "") -> str:
     """A whole document, with a menu of `pages`, that keeps itself up to date."""
-    return fill("page.html", pool=render(view), pages=pages)
+    return fill("page.html", pool=render(view) + report, pages=pages)

@@ -24,11 +24,11 @@ def render(view: View) -> str:
     ]
     parts = [
         "Pool: " + ", ".join(map(" ".join, view.figures)),
-        _table(("Kind", "One worker", "Wanted", "Queued", "Starting", "Running", "Leaving"), kinds),
+        table(("Kind", "One worker", "Wanted", "Queued", "Starting", "Running", "Leaving"), kinds),
         f"and {view.kinds_left_out} more kinds" if view.kinds_left_out else "",
         *(printable_lines(f"Kind {name!r} has failed. {text}", 2) for name, text in view.failures),
-        _table(("Node", "Job", "Time left", "Workers", "Cores", "Memory", "GPUs"), nodes),
-        _table(("Pending", "Asks for", "Waited", "Slurm's reason"), view.pending),
+        table(("Node", "Job", "Time left", "Workers", "Cores", "Memory", "GPUs"), nodes),
+        table(("Pending", "Asks for", "Waited", "Slurm's reason"), view.pending),
         "\n".join(
             printable_lines(f"{time} {level:7} {text}", 17) for time, level, text in view.events
         ),
@@ -56,7 +56,7 @@ def _bar(bar: Bar | None, marks: dict[str, str]) -> str:
     return f"[{drawn:.<{_BAR_WIDTH}}] {bar.label}"
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Columns that are empty are left out, and so is a table with no rows."""
     cells = zip(heads, *([printable(cell) for cell in row] for row in rows), strict=True)
     columns = [column for column in cells if any(column[1:])]

@@ -50,7 +50,8 @@ class Widget:
             snapshot, rows = self._cluster.ledger, self._controls.children
             self._head.value = self._draw_head()
             self._pool.value = html.render(view(snapshot))
-            new = list(enumerate(snapshot.kinds.items()))[len(rows) :]
+            kinds = enumerate(snapshot.kinds.items())
+            new = [(place, kind) for place, kind in kinds if not kind[1].base][len(rows) :]
             rows += tuple(self._row(place, name, status) for place, (name, status) in new)
             self._controls.children = rows if self._cluster.status == Status.running else ()
 

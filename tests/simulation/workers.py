@@ -9,6 +9,7 @@ from dask_slurmpool import LaunchError
 from dask_slurmpool.model import events
 from dask_slurmpool.model.failures import Fault
 from dask_slurmpool.model.kinds import kind_name
+from dask_slurmpool.model.routes import ALONE, SIZES
 from dask_slurmpool.model.targets import Batch, Demand, Load, Observation
 
 from .clock import later
@@ -24,7 +25,7 @@ class Agents:
         self.broken = set()  # nodes
         self.stuck, self.unstoppable = set(), set()  # workers
         self.launches, self.started_early, self.stopped_agents = [], [], []
-        self.leaving_takes = 0
+        self.leaving_takes, self.answers = 0, []
 
     async def prepare(self, kind):
         pass
@@ -75,6 +76,12 @@ class Agents:
             self.workers.get(key, {}).pop(name, None)
             self.work.disconnect(name)
 
+    def lend(self, key, name, loan, hand_over):
+        self.answers.append((name, loan, hand_over))
+
+    async def refresh(self, driver):
+        return []
+
     def retime(self, nodes, ends_at):
         pass
 
@@ -94,11 +101,37 @@ class Agents:
         pass
 
 
+class Router:
+    """Sizes are asked for in `asked`, and their kinds' tasks are then set by the test."""
+
+    sizes = (*SIZES, ALONE)
+
+    def __init__(self):
+        self.rerouting = self.reruns = self
+        self.asked, self.resolved, self.routes = [], {}, None
+
+    def connect(self, next_round, refresh, plan_rerun):
+        self.plan = plan_rerun
+
+    def set_routes(self, routes):
+        self.routes = routes
+
+    def unresolved(self):
+        return list(self.asked)
+
+    async def resolve(self, needs, outcome, pause):
+        self.asked.remove(needs)
+        self.resolved[needs] = outcome
+
+    def take_from(self, name, keys, stuck):
+        return bool(keys)
+
+
 class Work:
     """The scheduler. Tasks stay as they are set, unless `finishing` is on."""
 
     def __init__(self, post):
-        self.post = post
+        self.post, self.router = post, Router()
         self.demand = defaultdict(Demand)
         self.workers, self.drains = set(), {}
         self.per_kind = Counter()

@@ -174,7 +174,10 @@ def test_python_may_be_a_whole_command(make):
         ({"image": f"{IMAGES}/python312.sif"}, "is Python 3.12, but the client runs 3.11"),
         ({"worker_extra_args": ["--preload no_such_preload"]}, "(?s)log ends.*no_such_preload"),
         # The first check of its memory may come before or after it has joined.
-        ({"memory": "20MB"}, "Worker default-.* was killed for exceeding its memory"),
+        (
+            {"memory": "20MB", "max_memory": "20MB"},
+            "Worker default-.* was killed for exceeding its memory",
+        ),
         ({"worker_extra_args": [f"--preload '{CRASH_ONCE_UP}'"]}, "status 3.*5 times in a row"),
     ],
 )

@@ -1,0 +1,165 @@
+"""Rewrite a task's resources, so that Dask sends it to the worker that it needs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from numbers import Real
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler, SchedulerPlugin
+from distributed.collections import LRU
+from distributed.scheduler import TaskState
+
+from ..errors import SettingsError, SlurmPoolError
+from ..model.kinds import Kind, kind_name
+from ..model.routes import ALONE, SIZES, Needs
+from ..node.protocol import UNREADABLE
+from ..settings import values
+from ..tasks import Yielder
+from .conversions import marks_in
+from .demand import needs_of
+from .departures import REMEMBERED
+from .holds import Holds
+
+_STIMULUS = "slurmpool-reroute"
+
+
+class Rerouting(SchedulerPlugin):
+    """Changes each task's resources as it starts to wait, which is before it is given a worker.
+
+    A task that asks for a size has no worker until `resolve` says which kind that is.
+    """
+
+    name = "slurmpool-rerouting"
+
+    def __init__(self, scheduler: Scheduler, holds: Holds, wake: Callable[[], None]) -> None:
+        self._scheduler, self._holds, self._wake = scheduler, holds, wake
+        self._kinds: Mapping[str, Kind] = {}
+        self._sizes = {*SIZES, ALONE}
+        self._next: dict[TaskState, Needs] = {}
+        self._resolved: LRU[Needs, Needs] = LRU(REMEMBERED)
+        self._unresolved: defaultdict[Needs, set[TaskState]] = defaultdict(set)
+        self.instead: dict[tuple[str, Needs], Needs] = {}  # by function and the needs that it has
+        scheduler.add_plugin(self)
+
+    @property
+    def sizes(self) -> Collection[str]:
+        """The resources that ask for a size: those that no worker of the user's has declared."""
+        return self._sizes
+
+    def asks_for_size(self, needs: Needs) -> bool:
+        return any(name in self._sizes for name, _ in needs)
+
+    def set_kinds(self, kinds: Mapping[str, Kind]) -> None:
+        """Call it when the kinds or their targets have changed."""
+        self._kinds = kinds
+        self._resolved.clear()
+        for kind in kinds.values():
+            self._sizes -= kind.resources.keys()
+
+    def unresolved(self) -> list[Needs]:
+        for needs in [needs for needs in self._unresolved if not self.asks_for_size(needs)]:
+            del self._unresolved[needs]
+        return list(self._unresolved)
+
+    async def resolve(self, needs: Needs, outcome: Needs | SlurmPoolError, pause: Yielder) -> None:
+        if not isinstance(outcome, SlurmPoolError):
+            self._resolved[needs] = outcome
+        tasks = self._unresolved.pop(needs, ())
+        for task in sorted(tasks, key=lambda task: task.priority or ()):
+            if self._scheduler.tasks.get(task.key) is not task or needs_of(task) != needs:
+                continue
+            if isinstance(outcome, SlurmPoolError):
+                self._holds.fail_soon(task, outcome)
+            elif task.state != "processing":  # as with allow_other_workers
+                self.move(task, outcome)
+            await pause()
+
+    def move(self, task: TaskState, needs: Needs) -> None:
+        """Give the task other resources. One that has a worker is taken from it."""
+        if task.state in ("no-worker", "queued", "processing"):
+            self._next[task] = needs
+            self._scheduler.transitions({task.key: "released"}, _STIMULUS)
+            self._next.pop(task, None)
+        else:
+            self._set(task, needs)
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._sizes -= scheduler.workers[worker].resources.keys()
+
+    def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **_: object) -> None:
+        for task in map(scheduler.tasks.__getitem__, tasks):
+            if task.state == "released" and (marks := marks_in(task.run_spec)):
+                task.resource_restrictions = dict(marks[0])
+                if len(marks) > 1:
+                    self._holds.fail_soon(task, _merged(task.key, marks))
+
+    def transition(self, key: Key, start: str, finish: str, *args: Any, **details: Any) -> None:
+        # This runs several times for every task.
+        if finish != "waiting":
+            return
+        task = self._scheduler.tasks[key]
+        if not (task.resource_restrictions or self._next or self.instead):
+            return
+        try:
+            needs = self._next.get(task) or _checked(needs_of(task), self._sizes)
+        except SettingsError as error:
+            task.resource_restrictions = None
+            self._holds.fail_soon(task, error)
+            return
+        if self.instead and not (task.worker_restrictions or task.host_restrictions):
+            needs = self.instead.get((task.prefix.name, needs), needs)
+        self._set(task, needs)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        """An input would not unpickle, so tasks that name no kind go to where it is."""
+        if topic != UNREADABLE or (data := self._scheduler.tasks.get(msg["key"])) is None:
+            return
+        worker = self._scheduler.workers.get(msg["worker"])
+        holder = next(iter(data.who_has or ()), None)
+        kind = holder and self._kinds.get(kind_name(holder.name))
+        for task in [task for task in data.waiters or () if task.processing_on is worker]:
+            needs = needs_of(task)
+            pinned = task.worker_restrictions or task.host_restrictions
+            if kind and not pinned and not any(name in self._kinds for name, _ in needs):
+                self.move(task, ((kind.name, 1), *needs))
+            elif worker and holder:
+                text = f"Worker {worker.name} cannot unpickle {data.key!r}, from {holder.name}, "
+                self._holds.fail_soon(task, SlurmPoolError(f"{text}for {task.key!r}: {msg['why']}"))
+                self.move(task, needs)
+
+    def restart(self, scheduler: Scheduler) -> None:
+        self._unresolved.clear()
+        self.instead.clear()
+
+    def _set(self, task: TaskState, needs: Needs) -> None:
+        if self.asks_for_size(needs):
+            if needs in self._resolved:
+                needs = self._resolved[needs]
+            else:
+                self._unresolved[needs].add(task)
+                self._wake()
+        if needs != needs_of(task):
+            task.resource_restrictions = dict(needs)
+
+
+def _checked(needs: Needs, sizes: Collection[str]) -> Needs:
+    """A size's memory can also be text, such as "30GB"."""
+    checked = []
+    for name, amount in needs:
+        given: Any = amount
+        if name == "memory" and name in sizes:
+            amount = values.read("resources: memory", given, values.memory)
+        elif not isinstance(given, Real) or (name in sizes and not 0 <= float(given) < math.inf):
+            raise SettingsError(f"resources: {name}={given!r}: give a number, of zero or more.")
+        checked.append((name, amount))
+    return tuple(checked)
+
+
+def _merged(key: Key, marks: list[Needs]) -> SlurmPoolError:
+    return SlurmPoolError(
+        f"In converting a collection, Dask has fused tasks that need "
+        f"{' and '.join(str(dict(needs)) for needs in marks)} into one, {key!r}. "
+        "Call persist() on the collection before it is converted."
+    )

@@ -1,0 +1,39 @@
+"""Which workers a task may go to, and what size of worker it asks for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .kinds import Kind
+
+# A task's resources.
+Needs = tuple[tuple[str, float], ...]
+
+# Resources that ask for a size of worker, unless the user's own workers declare them.
+SIZES = ("cores", "memory", "gpus")
+# Our own resource: the memory of a worker that the task is to have to itself.
+ALONE = "slurmpool-alone"
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Where work may go, after one round."""
+
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    reserved: frozenset[str] = frozenset()  # kinds that now take only tasks that name them
+    default: str | None = None  # the kind that grows for tasks that name none
+    threads: Mapping[str, int] = field(default_factory=dict)  # the most that each is to have
+
+
+class Rerun(NamedTuple):
+    """What becomes of the tasks of a worker that has run out of memory."""
+
+    kind: Kind  # the worker's
+    had: int  # bytes, with its loan
+    memory: int | None  # of the worker that each task gets next; none at the limit
+    limit: str  # in words, with what to change
+
+    @property
+    def grows(self) -> bool:
+        """Otherwise its tasks get Dask's number of tries."""
+        return self.memory is not None or self.kind.base is not None
