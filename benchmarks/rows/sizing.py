@@ -1,21 +1,27 @@
 """Tasks whose memory differs widely, on nodes where memory is what runs out first."""
 
+import contextlib
 import random
 import subprocess
 import sys
 import time
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from tests.docker_slurm import as_root
+
 from .. import rig
-from ..clusters import Make, opened
+from ..clusters import NODE_CPUS, Make, best, opened
 from ..row import POOL, Contender, Gain, Limit, Measure, Row, Values
 
 LARGEST = "jobqueue, sized for the largest task"
 
 _MB = 10**6
 _NODE_MIB = 8000
-_SECONDS = 3
+_SECONDS = 5
 # The largest task, a worker's own memory, and the 5% at which Dask kills it, go into this thrice.
 _WORKERS_IF_LARGEST = 3
 
@@ -29,7 +35,7 @@ def _needs() -> list[int]:
 def memory(make: Make, workers: int, in_subprocess: bool) -> Values:
     """200 tasks, of which 190 need 200 MB and the rest from 380 MB to 2 GB, in a shuffled order.
 
-    Each task fills its memory and sleeps for 3 s. Jobs take a whole node, of which they may have
+    Each task fills its memory and sleeps for 5 s. Jobs take a whole node, of which they may have
     8,000 MiB. The pool is told `memory="300MB"` and runs 16 workers, one for each core; it may
     take more nodes if it needs them. dask-jobqueue, tuned as in `start`, has three workers of
     2.6 GiB, since four would be too small for the largest task. The clock runs from `scale` to
@@ -86,7 +92,12 @@ def _pool(partition: str) -> Any:
 
 
 def _for_the_largest(partition: str) -> Any:
-    return best(processes=_WORKERS_IF_LARGEST, queue=partition, memory=f"{_NODE_MIB - 256}MiB")
+    return best(
+        processes=_WORKERS_IF_LARGEST,
+        queue=partition,
+        job_mem=f"{_NODE_MIB}M",
+        worker_extra_args=[f"--memory-limit={_NODE_MIB // _WORKERS_IF_LARGEST}MiB"],
+    )
 
 
 def _row(in_subprocess: bool, method: str | None, where: str) -> Row:
@@ -110,5 +121,7 @@ def _row(in_subprocess: bool, method: str | None, where: str) -> Row:
 
 MEMORY = _row(False, memory.__doc__, "")
 IN_SUBPROCESSES = _row(
-    True, "The same as `memory`, but each task's memory is in a program that it runs.", " in programs"
+    True,
+    "The same as `memory`, but each task's memory is in a program that it runs.",
+    " in programs",
 )

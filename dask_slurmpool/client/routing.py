@@ -28,6 +28,8 @@ def on(kind: str) -> Iterator[None]:
             yield
     finally:
         _kind.reset(token)
+        if _calls.installed:
+            protect([kind])  # the block may have imported a collection
 
 
 def protect(resources: Iterable[str]) -> None:

@@ -25,8 +25,12 @@ class ClientCalls:
         self._kind, self._driver = kind, driver
         self._undo: list[tuple[type, str, Any]] = []
 
+    @property
+    def installed(self) -> bool:
+        return bool(self._undo)
+
     def install(self) -> None:
-        if self._undo:
+        if self.installed:
             return
         self._wrap(Client, "_scatter", self._scatter)
         self._wrap(Client, "_restart", self._restart)

@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 import math
 import pickle
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any
 
 import dask.config
 from dask.utils import parse_timedelta
-from distributed import Scheduler
+from distributed import Scheduler, SchedulerPlugin
 
 from ..errors import SlurmPoolError
 from ..model.driver import Driver
 from ..model.kinds import kind_name
-from ..model.snapshot import Snapshot
+from ..model.snapshot import KindStatus, Snapshot
 from .placement import Placement
 
 # In the scheduler's metadata, so that a client can tell that these calls are there.
@@ -28,8 +28,10 @@ _POLL_SECONDS = 0.02
 Refresh = Callable[[Driver], Awaitable[Collection[str]]]
 
 
-class Handlers:
+class Handlers(SchedulerPlugin):
     """Adds them to the scheduler. A `scatter` that waits for a worker counts as a task."""
+
+    name = "slurmpool-handlers"
 
     def __init__(
         self,
@@ -49,6 +51,10 @@ class Handlers:
             "slurmpool_threads": self._most_threads,
             "slurmpool_refresh": self._refresh_agents,
         }
+        scheduler.add_plugin(self)
+        self.restart(scheduler)
+
+    def restart(self, scheduler: Scheduler) -> None:
         scheduler.set_metadata([IS_POOL], True)
 
     def awaits_worker(self, kind: str) -> bool:
@@ -83,20 +89,27 @@ class Handlers:
 
     async def _refresh_agents(self, driver: bytes, timeout: float, wait: bool) -> None:
         """After Dask's restart, whose workers were forked from the agents that there were."""
-        scheduler = self._scheduler
-        old = set(scheduler.workers.values())
+        workers = self._scheduler.workers
+        before = {worker.name: worker for worker in workers.values()}
+        had = Counter(map(kind_name, before))
 
-        def missing() -> int:
-            workers = [scheduler.workers.get(scheduler.aliases.get(name, "")) for name in names]
-            return sum(w in old or (wait and w not in scheduler.running) for w in workers)
+        def is_back(kind: str, status: KindStatus) -> bool:
+            if status.failure and status.blocked_by:
+                raise status.blocked_by
+            return not wait or len(self._placement.workers_for(kind)) >= min(
+                had[kind], status.wanted
+            )
 
         try:
             async with asyncio.timeout(timeout):
                 names = await self._refresh(pickle.loads(driver))
-                while missing():
+                ending = {before[name] for name in names if name in before}
+                while names:
                     await asyncio.sleep(5 * _POLL_SECONDS)
-                    booked = {worker.name for worker in (await self._next_round()).workers}
-                    names = booked.intersection(names)
+                    kinds = (await self._next_round()).kinds
+                    back = [is_back(kind, kinds[kind]) for kind in set(map(kind_name, names))]
+                    if all(back) and ending.isdisjoint(workers.values()):
+                        return
         except TimeoutError:
             raise TimeoutError(f"The new agents' workers did not start in {timeout} s.") from None
 

@@ -34,6 +34,7 @@ _dasks_lookup: Any = GlobalMethod.__get__
 
 # The resources that the kinds of this process's pools offer.
 _offered: set[str] = set()
+_replaced: dict[str, Any] = {}  # methods of `Bag`
 
 
 def protect(resources: Iterable[str]) -> None:
@@ -43,6 +44,8 @@ def protect(resources: Iterable[str]) -> None:
     # an optimiser that the user sets later.
     GlobalMethod.__get__ = _lookup  # type: ignore[method-assign]
     _flatten_with(_ensure_marked_dict)
+    if (bags := sys.modules.get("dask.bag.core")) and "to_dataframe" not in _replaced:
+        _replaced["to_dataframe"], bags.Bag.to_dataframe = bags.Bag.to_dataframe, _to_dataframe
 
 
 def receive() -> None:
@@ -55,6 +58,8 @@ def restore() -> None:
     _offered.clear()
     GlobalMethod.__get__ = _dasks_lookup  # type: ignore[method-assign]
     _flatten_with(ensure_dict)
+    while _replaced:
+        setattr(sys.modules["dask.bag.core"].Bag, *_replaced.popitem())
     with contextlib.suppress(AttributeError):
         delattr(GlobalMethod, _WRAPPER)
 
@@ -69,6 +74,14 @@ def _ensure_marked_dict(graph: Any, *, copy: bool = False) -> Any:
     if isinstance(graph, HighLevelGraph) and any(map(_names_a_kind, graph.layers.values())):
         graph = marked(graph, _names_a_kind)
     return ensure_dict(graph, copy=copy)
+
+
+def _to_dataframe(
+    bag: Any, meta: Any = None, columns: Any = None, optimize_graph: bool = True
+) -> Any:
+    """It is the optimiser that marks the tasks."""
+    routed = any(map(_names_a_kind, bag.dask.layers.values()))
+    return _replaced["to_dataframe"](bag, meta, columns, optimize_graph or routed)
 
 
 def _lookup(self: GlobalMethod, instance: Any, owner: Any = None) -> Any:
@@ -90,22 +103,28 @@ class _KeepKinds:
         layers = getattr(graph, "layers", {})
         names_a_kind = _has_resources if self.received else _names_a_kind
         tagged = {name: _tag(layer) for name, layer in layers.items() if names_a_kind(layer)}
-        if self.optimizer is dont_optimize or not (tagged or (layers and has_marks(graph))):
+        if not (tagged or (layers and has_marks(graph))):
             return self.optimizer(graph, keys, **options)
-        keys = list(flatten(keys if isinstance(keys, list | set) else [keys]))
-        result = None
-        if not _is_dasks(self.optimizer):
-            result = _run_users(self.optimizer, graph, keys, options)
-            if result is None:
-                logger.warning(
-                    "The result of the optimiser %r is not used: it merges tasks of different "
-                    "kinds. It must keep the keys that it is given.",
-                    self.optimizer,
-                )
-        if result is None:  # Dask's own steps, less those that drop annotations
-            graph = HighLevelGraph({**layers, **tagged}, graph.dependencies)
-            result = optimize_blockwise(graph, keys=keys).cull(set(keys))
+        result = (
+            graph if self.optimizer is dont_optimize else self._run(graph, tagged, keys, options)
+        )
         return result if self.received else marked(result, _names_a_kind)
+
+    def _run(
+        self, graph: HighLevelGraph, tagged: dict[str, Layer], keys: Any, options: dict[str, Any]
+    ) -> HighLevelGraph:
+        keys = list(flatten(keys if isinstance(keys, list | set) else [keys]))
+        if not _is_dasks(self.optimizer):
+            if (result := _run_users(self.optimizer, graph, keys, options)) is not None:
+                return result
+            logger.warning(
+                "The result of the optimiser %r is not used: it merges tasks of different kinds. "
+                "It must keep the keys that it is given.",
+                self.optimizer,
+            )
+        # Dask's own steps, less those that drop annotations.
+        graph = HighLevelGraph({**graph.layers, **tagged}, graph.dependencies)
+        return optimize_blockwise(graph, keys=keys).cull(set(keys))  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Graphs carry their optimiser to the scheduler. Another cluster's may not have this

@@ -149,8 +149,8 @@ def _checked(needs: Needs, sizes: Collection[str]) -> Needs:
     checked = []
     for name, amount in needs:
         given: Any = amount
-        if name == "memory" and name in sizes:
-            amount = values.read("resources: memory", given, values.memory)
+        if name == "memory" and name in sizes and isinstance(given, str):
+            amount = values.read("resources: memory", given, values.size)
         elif not isinstance(given, Real) or (name in sizes and not 0 <= float(given) < math.inf):
             raise SettingsError(f"resources: {name}={given!r}: give a number, of zero or more.")
         checked.append((name, amount))

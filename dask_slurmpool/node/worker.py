@@ -101,8 +101,10 @@ class UnreadableInputs(WorkerPlugin):
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         if (start, finish) == ("flight", "error"):
-            why = self._worker.state.tasks[key].exception_text
-            self._worker.log_event(UNREADABLE, {"key": key, "why": why})
+            task = self._worker.state.tasks[key]
+            self._worker.log_event(UNREADABLE, {"key": key, "why": task.exception_text})
+            for peer in task.who_has:  # which still waits for an answer, and would fail the next
+                self._worker.rpc.remove(peer)
 
 
 class _TolerantPickle:

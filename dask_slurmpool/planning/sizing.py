@@ -20,6 +20,7 @@ from ..model.targets import UNLIMITED, Adapt, Demand, Target, Targets, WorkerTar
 from ..model.tunables import MANY_SIZES, MOST_KINDS
 
 _MIB = 2**20
+_LEAST_MEMORY = 10**6
 
 
 class Choice(NamedTuple):
@@ -41,6 +42,11 @@ def choose(
     if unknown or len(named) > 1:
         hint = nearest(unknown[0], [*kinds, *sizes]) if unknown else " It can name only one kind."
         return NoRoomError(f"No kind of worker offers the resources {dict(needs)}.{hint}")
+    if 0 < asked.get("memory", 0) < _LEAST_MEMORY:
+        return SettingsError(
+            f"resources: memory={asked['memory']}: that is a number of bytes. Give one such as "
+            "30e9, or text such as '30GB'."
+        )
     like = named[0] if named else _unnamed(asked, state, kinds)
     base = kinds[like.base or like.name]
     its = state.kinds[base.name]

@@ -90,7 +90,9 @@ def test_it_is_called_and_tasks_still_run_on_their_kind(pool, tmp_path, caplog, 
 def test_a_falsey_setting_turns_optimisation_off(pool, collection, setting):
     with dask.config.set({f"{collection}_optimize": setting}):
         work, expected = build(pool, collection)
-        assert work.__dask_optimize__(work.dask, work.__dask_keys__()) is work.dask
+        assert dict(work.__dask_optimize__(work.dask, work.__dask_keys__())).keys() == set(
+            work.dask
+        )
         assert list(work.compute()) == expected
 
 
