@@ -66,6 +66,14 @@ class Holds:
         if task.state == "no-worker":
             self._reschedule(task)
 
+    def is_pinned(self, task: TaskState) -> bool:
+        """Whether it may run only on certain workers or hosts, apart from any hold."""
+        if hold := self._held.get(task):
+            return bool(hold.workers or hold.hosts) and not hold.loose
+        return (
+            bool(task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions
+        )
+
     def fail_soon(self, task: TaskState, error: BaseException) -> None:
         """A task can fail only once it has left its worker and its inputs exist again."""
         self.hold(task, "failing")

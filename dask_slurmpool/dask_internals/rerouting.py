@@ -108,7 +108,7 @@ class Rerouting(SchedulerPlugin):
             task.resource_restrictions = None
             self._holds.fail_soon(task, error)
             return
-        if self.instead and not (task.worker_restrictions or task.host_restrictions):
+        if self.instead and not self._holds.is_pinned(task):
             needs = self.instead.get((task.prefix.name, needs), needs)
         self._set(task, needs)
 
@@ -121,7 +121,7 @@ class Rerouting(SchedulerPlugin):
         kind = holder and self._kinds.get(kind_name(holder.name))
         for task in [task for task in data.waiters or () if task.processing_on is worker]:
             needs = needs_of(task)
-            pinned = task.worker_restrictions or task.host_restrictions
+            pinned = self._holds.is_pinned(task)
             if kind and not pinned and not any(name in self._kinds for name, _ in needs):
                 self.move(task, ((kind.name, 1), *needs))
             elif worker and holder:

@@ -68,7 +68,7 @@ class Reruns(SchedulerPlugin):
         """Returns those that have been moved, or have failed. The others keep Dask's rules."""
         if (plan := self.plan(str(worker.name))) is None or not plan.grows:
             return []
-        movable = [task for task in tasks if _is_movable(task)]
+        movable = [t for t in tasks if t.run_spec and not (t.actor or self._holds.is_pinned(t))]
         retries = 0
         for task in movable:
             tried = self._tried[task.key] = (*self._tried.pop(task.key, ()), plan.had)
@@ -153,11 +153,6 @@ def out_of_memory(
         "make the task smaller."
     )
     return OutOfMemoryError(task.key, worker.clean(), len(tried) - 1, text)
-
-
-def _is_movable(task: TaskState) -> bool:
-    pinned = (task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions
-    return not (pinned or task.actor) and task.run_spec is not None
 
 
 def _larger(needs: Needs, kind: Kind, memory: int) -> Needs:

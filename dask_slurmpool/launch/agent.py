@@ -262,8 +262,7 @@ class Agent:
                 for kind, used in kinds.items():
                     context.post(Used(kind, **used))
             case {"op": "checked", "outdated": outdated}:
-                # Modules that the driver has imported since are only worth preloading.
-                outdated |= self._driver != replace(context.driver, imports=self._driver.imports)
+                outdated |= not self._driver.gives_the_same_workers(context.driver)
                 while self._checks:
                     if not (check := self._checks.popleft()).done():
                         check.set_result(outdated)

@@ -1,10 +1,13 @@
 """What workers take over from the driver, as they would under sbatch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import dask.config
+
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_NO_LOADER = {"distributed": {"client": {"security-loader": None}}}
 
 
 @dataclass(frozen=True)
@@ -20,3 +23,17 @@ class Driver:
     functions: Mapping[str, str] = field(default_factory=dict, repr=False)
     umask: int = 0o077
     limits: Mapping[str, float] = field(default_factory=dict)
+
+    def gives_the_same_workers(self, other: "Driver") -> bool:
+        """Apart from what making a cluster changes, and from modules that are only preloaded."""
+        return self._essence() == other._essence()
+
+    def _essence(self) -> "Driver":
+        return replace(
+            self,
+            # Importing joblib sets this, and a scheduler puts its scratch folder on the path.
+            environment={**self.environment, "KMP_INIT_AT_FORK": ""},
+            path=tuple(entry for entry in self.path if "dask-scratch-space" not in entry),
+            config=dask.config.merge(self.config, _NO_LOADER),
+            imports=(),
+        )

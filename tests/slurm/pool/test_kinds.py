@@ -98,7 +98,8 @@ def test_each_worker_sees_only_its_own_gpus_inside_its_container(make, launcher)
 
 def test_a_worker_past_its_memory_is_replaced_while_its_neighbours_carry_on(make):
     with dask.config.set({"distributed.scheduler.allowed-failures": 1}):
-        cluster, client = make(kinds={"hog": {"cores": 1, "memory": "400MiB"}, "calm": SMALL})
+        hog = {"cores": 1, "memory": "400MiB", "max_memory": "400MiB"}
+        cluster, client = make(kinds={"hog": hog, "calm": SMALL})
     cluster.scale(1, kind="hog")
     cluster.scale(1, kind="calm")
     cluster.wait_for_workers(2)
