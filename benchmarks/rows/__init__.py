@@ -1,6 +1,6 @@
 """Every row, by the name that the command line takes."""
 
-from . import adapting, pipelines, running, sharing, sizing, starting, width
+from . import adapting, parking, pipelines, running, sharing, sizing, starting, width
 
 ROWS = {
     "start": starting.START,
@@ -17,5 +17,7 @@ ROWS = {
     "memory-sub": sizing.IN_SUBPROCESSES,
     "idle": running.IDLE,
     "throughput": running.THROUGHPUT,
+    "park": parking.LARGE,
+    "park-small": parking.SMALL,
     "width": width.WIDTH,
 }

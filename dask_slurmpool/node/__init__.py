@@ -20,4 +20,9 @@ memory      keeps a worker within its memory, and borrows more for it
 pressure    the same from within the worker
 outdated    tells whether imported modules have been edited
 worker      the code that runs inside a forked worker
+
+These two reach each worker from the scheduler, pickled:
+
+parking     the files of parked results
+plugin      writes and loads them, and refuses tasks that the walltime would cut off
 """
