@@ -22,7 +22,8 @@ PARTS = {
         "add_replica bulk_schedule_unrunnable_after_adding_worker client_desires_keys gather "
         "gather_on_worker get_who_has is_rootish new_task remove_replica stream_handlers "
         "update_data valid_workers worker_plugins worker_send "
-        "WORKER_SATURATION decide_worker_rootish_queuing_enabled idle_task_count queued "
+        "WORKER_SATURATION _add_to_processing decide_worker_rootish_queuing_enabled "
+        "idle_task_count queued "
         "set_metadata stimulus_queue_slots_maybe_opened total_nthreads unrunnable validate"
     ),
     "distributed.scheduler:TaskState": (

@@ -117,7 +117,10 @@ class Rerouting(SchedulerPlugin):
         if topic != UNREADABLE or (data := self._scheduler.tasks.get(msg["key"])) is None:
             return
         worker = self._scheduler.workers.get(msg["worker"])
-        holder = next(iter(data.who_has or ()), None)
+        holders = (
+            other for other in data.who_has or () if other.address in self._scheduler.workers
+        )
+        holder = next(holders, None)
         kind = holder and self._kinds.get(kind_name(holder.name))
         for task in [task for task in data.waiters or () if task.processing_on is worker]:
             needs = needs_of(task)

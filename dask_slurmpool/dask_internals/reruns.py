@@ -18,6 +18,7 @@ from ..model.kinds import Kind
 from ..model.routes import ALONE, Needs, Rerun
 from ..node.protocol import OOM_KILLED
 from ..planning.memory import starting_size
+from ..tasks import Yielder
 from .demand import needs_of
 from .departures import REMEMBERED
 from .holds import Holds
@@ -50,6 +51,8 @@ class Reruns(SchedulerPlugin):
         self._tried: LRU[Key, tuple[int, ...]] = LRU(REMEMBERED)
         self._functions: dict[str, _Function] = {}
         self._finished: Counter[str] = Counter()
+        self._dasks_add = scheduler._add_to_processing
+        scheduler._add_to_processing = self._add_to_processing  # type: ignore[method-assign, assignment]
         scheduler.add_plugin(self)
 
     def take_from(self, name: str, keys: Collection[str], stuck: bool) -> bool:
@@ -73,15 +76,15 @@ class Reruns(SchedulerPlugin):
         for task in movable:
             tried = self._tried[task.key] = (*self._tried.pop(task.key, ()), plan.had)
             needs = needs_of(task)
-            if plan.memory is None:
+            if (memory := plan.memory_for(_input_bytes(task))) is None:
                 del self._tried[task.key]
                 self._holds.fail_soon(task, out_of_memory(task, worker, tried, plan))
                 self._rerouting.move(task, needs)
                 continue
             if task.state != "memory":
                 retries += 1
-                self._learn(task, plan.kind, plan.memory)
-            self._rerouting.move(task, _larger(needs, plan.kind, plan.memory))
+                self._learn(task, plan.kind, memory)
+            self._rerouting.move(task, _larger(needs, plan.kind, memory))
         if retries:
             self._post(TasksRerun(plan.kind.name, retries))
         return movable
@@ -115,10 +118,27 @@ class Reruns(SchedulerPlugin):
         running = min(task.prefix.states["processing"], self._scheduler.total_nthreads)
         function.undecided = max(0, running - 1)
         if self._decide(name, function):
-            waiting = (*self._scheduler.queued, *self._scheduler.unrunnable)
-            for other in waiting:
-                if other.prefix is task.prefix and needs_of(other) == function.needs:
-                    self._rerouting.move(other, function.needs)
+            self._scheduler._ongoing_background_tasks.call_soon(self._revisit, name, function.needs)
+
+    async def _revisit(self, name: str, needs: Needs) -> None:
+        """Calls that are waiting for a worker already start larger too."""
+        pause = Yielder()
+        for task in (*self._scheduler.queued, *self._scheduler.unrunnable):
+            waits = task.state in ("queued", "no-worker")
+            if waits and task.prefix.name == name and needs_of(task) == needs:
+                self._rerouting.move(task, needs)
+            await pause()
+
+    def _add_to_processing(self, task: TaskState, worker: WorkerState, stimulus_id: str) -> Any:
+        """Dask fails a task whose inputs exceed its worker's memory. Here the worker can grow."""
+        limit = worker.memory_limit
+        if task.dependencies and limit and (inputs := _input_bytes(task)) > limit:
+            plan = self.plan(str(worker.name))
+            worker.memory_limit = 0 if plan and inputs < plan.most else limit
+        try:
+            return self._dasks_add(task, worker, stimulus_id)
+        finally:
+            worker.memory_limit = limit
 
     def _decide(self, name: str, function: _Function) -> bool:
         """Returns whether the function's calls have just begun to start larger."""
@@ -146,13 +166,17 @@ def out_of_memory(
     task: TaskState, worker: WorkerState, tried: Collection[int], plan: Rerun
 ) -> OutOfMemoryError:
     sizes = ", ".join(map(format_bytes, tried))
-    why = plan.limit if plan.memory is None else "It may run only on certain workers"
+    why = plan.limit if plan.memory_for() is None else "It may run only on certain workers"
     text = (
         f"Task {task.key!r} ran out of memory on workers of {sizes}. {why}, so it gets no larger "
         f"one. Raise `memory` or `max_memory` for kind {plan.kind.base or plan.kind.name!r}, or "
         "make the task smaller."
     )
     return OutOfMemoryError(task.key, worker.clean(), len(tried) - 1, text)
+
+
+def _input_bytes(task: TaskState) -> int:
+    return sum(data.get_nbytes() for data in task.dependencies)
 
 
 def _larger(needs: Needs, kind: Kind, memory: int) -> Needs:

@@ -30,10 +30,16 @@ class Rerun(NamedTuple):
 
     kind: Kind  # the worker's
     had: int  # bytes, with its loan
-    memory: int | None  # of the worker that each task gets next; none at the limit
-    limit: str  # in words, with what to change
+    most: float  # that one worker can have
+    limit: str  # what sets that, in words
+
+    def memory_for(self, inputs: int = 0) -> int | None:
+        """Of the next worker, for a task with so many bytes of inputs; none at the limit."""
+        if self.most <= self.kind.memory_limit:
+            return None
+        return int(min(2 * max(self.had, inputs), self.most))
 
     @property
     def grows(self) -> bool:
         """Otherwise its tasks get Dask's number of tries."""
-        return self.memory is not None or self.kind.base is not None
+        return self.memory_for() is not None or self.kind.base is not None

@@ -24,10 +24,7 @@ def loan_for(asked: LoanAsked, node: Node, worker: Worker, state: PoolState) -> 
 
 def rerun_after(kind: Kind, loan: int, state: PoolState) -> Rerun:
     """A worker of the kind has run out of memory, with this much borrowed."""
-    had, (most, limit) = kind.memory_limit + loan, _limit(kind, state)
-    if most <= kind.memory_limit:
-        return Rerun(kind, had, None, limit)
-    return Rerun(kind, had, int(min(2 * had, most)), limit)
+    return Rerun(kind, kind.memory_limit + loan, *_limit(kind, state))
 
 
 def starting_size(sizes: Collection[int], fitted: int, started_larger: int) -> int | None:

@@ -154,6 +154,8 @@ def parking_time(state: PoolState, holdings: Holdings, seen: Observation, kind: 
     if not (seen.can_park and seen.demand[kind].holds_data) or seen.demand[kind].tasks:
         return math.inf
     used_at = state.kinds[kind].used_at
+    if state.kinds[kind].kind.base:  # a size is only for its tasks
+        return used_at
     # The user's limits or `max_nodes` may be keeping out the workers that the data waits for.
     if state.crowded or any(OWN_LIMIT.search(job.reason) for job in holdings.pending):
         return used_at

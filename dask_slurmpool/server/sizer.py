@@ -9,6 +9,7 @@ from ..model import actions, events
 from ..model.kinds import kind_name
 from ..model.routes import Rerun
 from ..model.state import PoolState
+from ..model.targets import NOTHING
 from ..planning import memory, sizing
 from ..planning.routing import routes
 from ..tasks import Yielder
@@ -99,6 +100,8 @@ class Sizer:
             k.failures.has_run for k in state.kinds.values()
         ):
             return False
-        targets = state.targets.by_kind.items()
-        fixed = (name for name, its in targets if isinstance(its.workers, int) and its.workers)
-        return any(not state.kinds[name].failures.error for name in fixed)
+        return any(
+            (bounds.minimum != NOTHING if (bounds := state.targets.adapt(name)) else target.workers)
+            and not state.kinds[name].failures.error
+            for name, target in state.targets.by_kind.items()
+        )

@@ -10,7 +10,7 @@ import dask
 import numpy as np
 import pytest
 from distributed import Event, KilledWorker, get_worker, wait
-from support import eventually
+from support import eventually, told
 
 from dask_slurmpool import OutOfMemoryError
 
@@ -178,3 +178,23 @@ def test_later_calls_start_larger_only_if_most_have_needed_it(
     assert [sizes_tried(0) for _ in range(small_calls)] == [[300]] * small_calls
     assert [sizes_tried(360) for _ in range(3)] == [[300, 600]] * 3
     assert sizes_tried(0) == [then]
+
+
+def test_a_task_whose_inputs_exceed_its_workers_memory_gets_more_up_to_the_limit(make, machine):
+    machine(2, 1200)
+    cluster, client = make(site="local", memory="300MiB", max_memory="900MiB", n_workers=2)
+    parts = client.map(lambda n: np.full(40 * MIB, n, "u1"), range(9))
+    assert client.submit(lambda parts: sum(int(p[0]) for p in parts), parts).result() == 36
+    assert told(cluster, "needs more than the 300.00 MiB")
+    parts += client.map(lambda n: np.full(40 * MIB, n, "u1"), range(9, 24))
+    with pytest.raises(MemoryError, match="worth of input"):
+        client.submit(len, parts).result()
+
+
+def test_a_task_that_may_run_only_on_its_worker_says_so(make, machine):
+    machine(1, 400)
+    with dask.config.set({"distributed.scheduler.allowed-failures": 0}):
+        cluster, client = make(site="local", memory="300MiB", n_workers=1)
+    cluster.wait_for_workers(1)
+    with pytest.raises(OutOfMemoryError, match="only on certain workers"):
+        client.submit(hold, 500, workers=["127.0.0.1"]).result(timeout=30)

@@ -31,10 +31,11 @@ def test_it_gets_a_worker_of_that_size_which_goes_afterwards(make, machine, how)
     cluster, client = make(site="local", **SMALL, n_workers=int(how == "fixed"))
     if how == "adaptive":
         cluster.adapt(interval=0.1)
-    found = client.submit(me, resources={"cores": 3, "memory": 900 * MIB}).result()
-    assert (found["memory"], found["threads"]) == (1024, (1, 3))
+    future = client.submit(me, resources={"cores": 3, "memory": 900 * MIB})
+    assert (future.result()["memory"], future.result()["threads"]) == (1024, (1, 3))
     assert max(len(worker.cores) for worker in cluster.ledger.workers) == 3
     eventually(lambda: len(cluster.ledger.workers) == (how == "fixed"))
+    assert future.result()["memory"] == 1024
 
 
 def test_it_has_the_software_of_the_kind_that_it_names_or_runs_under(make, machine):
@@ -76,6 +77,7 @@ def test_a_full_fixed_pool_makes_room_and_takes_it_back(make, machine):
     assert not [entry.text for entry in cluster.ledger.events if entry.level >= 30]
 
 
+@pytest.mark.long
 def test_a_thousand_different_requests_share_few_kinds_within_the_maximum(make, machine):
     machine(8, 8192)
     cluster, client = make(site="local", **SMALL)
