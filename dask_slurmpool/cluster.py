@@ -26,6 +26,7 @@ from .server.server import PoolServer
 from .settings import job_class, values
 from .settings.kinds import WorkerKind
 from .ui.progress import progress
+from .ui.report import Report
 
 
 class SlurmCluster(Lifecycle):
@@ -233,6 +234,10 @@ class SlurmCluster(Lifecycle):
         """A `concurrent.futures.Executor` whose calls run on that kind."""
         resources = {self._kind(kind).name: 1}
         return self.get_client().get_executor(resources=resources, pure=False)  # type: ignore[no-any-return]
+
+    def report(self) -> Report:
+        """What was billed, booked and used, and the settings that would have done."""
+        return Report.of(self._server.snapshot())
 
     def job_script(self, kind: str | None = None) -> str:
         """The commands that the pool runs to get a node and to start an agent there."""

@@ -21,18 +21,21 @@ PARTS = {
         "transition transitions workers "
         "add_replica bulk_schedule_unrunnable_after_adding_worker client_desires_keys gather "
         "gather_on_worker get_who_has is_rootish new_task remove_replica stream_handlers "
-        "update_data valid_workers worker_plugins worker_send"
+        "update_data valid_workers worker_plugins worker_send "
+        "WORKER_SATURATION _add_to_processing decide_worker_rootish_queuing_enabled "
+        "idle_task_count queued "
+        "set_metadata stimulus_queue_slots_maybe_opened total_nthreads unrunnable validate"
     ),
     "distributed.scheduler:TaskState": (
         "actor dependencies dependents get_nbytes host_restrictions key loose_restrictions prefix "
         "priority processing_on resource_restrictions state suspicious waiters waiting_on who_has "
-        "worker_restrictions has_lost_dependencies run_spec set_nbytes"
+        "worker_restrictions has_lost_dependencies run_spec set_nbytes _queueable"
     ),
     "distributed.scheduler:WorkerState": (
         "actors address clean executing has_what long_running memory_limit name nbytes nthreads "
         "occupancy processing resources status host last_seen server_id"
     ),
-    "distributed.scheduler:TaskPrefix": "duration_average max_exec_time suspicious",
+    "distributed.scheduler:TaskPrefix": "duration_average max_exec_time name states suspicious",
     "distributed.scheduler:ClientState": "wants_what",
     "distributed.stealing:WorkStealing": "in_flight in_flight_tasks move_task_request",
     "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin": (
@@ -45,6 +48,7 @@ PARTS = {
         "_state_handlers _stream_handlers _timeout connection_args extensions rpc scheduler_file"
     ),
     "distributed.deploy.cluster:Cluster": "_sync_cluster_info_task _watch_worker_status_task",
+    "distributed:Client": "_restart _scatter",
     "distributed.core:ConnectionPool": "connection_args",
     "distributed.comm:Comm": "_instances",
     "distributed.deploy.spec:SpecCluster": (
@@ -53,14 +57,18 @@ PARTS = {
     "distributed.security:Security": "_get_tls_context",
     "distributed.nanny": "WorkerProcess",
     "distributed.nanny:Nanny": "close_gracefully instantiate",
-    "distributed.worker:Worker": "_instances execute handle_stimulus trigger_profile",
+    "distributed.worker:Worker": (
+        "_instances active_threads execute handle_stimulus trigger_profile"
+    ),
     "distributed.worker": "get_data_from_worker",
     "distributed.publish:PublishExtension": "datasets",
     "distributed.protocol.utils": "host_array",
     "distributed.worker_state_machine": "RescheduleEvent UnpauseEvent",
-    "distributed.worker_state_machine:WorkerState": "available_resources running tasks",
+    "distributed.worker_state_machine:WorkerState": "available_resources executing running tasks",
+    "distributed.worker_memory:WorkerMemoryManager": "memory_limit memory_pause_fraction",
     "distributed.protocol.core": "pickle",
     "dask.context:GlobalMethod": "__get__ _key",
+    "dask._task_spec": "Task _execute_subgraph convert_legacy_graph",
     "dask.sizeof": "_register_entry_point_plugins",
 }
 

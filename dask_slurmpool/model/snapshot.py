@@ -9,6 +9,7 @@ from ..errors import SlurmPoolError
 from .ledger import LIVE, Held, Holdings, Node
 from .parking import Parked
 from .sizes import Size
+from .usage import Usage
 
 
 class Reason(NamedTuple):
@@ -42,6 +43,7 @@ class KindStatus:
     blocked_by: SlurmPoolError | None = None
     reachable: int = 0
     kept_for: Reason = _LINGERING  # why its workers stay
+    base: str | None = None  # the kind that the pool made it from, for tasks of another size
 
     @property
     def counts(self) -> dict[str, int]:
@@ -69,6 +71,7 @@ class Snapshot(Holdings):
     events: tuple[Entry, ...] = ()
     scheduler_workers: int = 0  # that take tasks, whoever started them
     parked: Parked = field(default_factory=Parked)
+    usage: Usage = field(default_factory=Usage)
 
     def why_held(self, node: Node) -> list[Reason]:
         """What keeps the pool from releasing the node."""

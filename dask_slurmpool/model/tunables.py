@@ -164,3 +164,12 @@ HOME_LIMIT = 5 * 2**30
 # longer time is removed: that is twice the longest `lease_timeout`.
 TOUCH_EVERY = 3600.0
 ABANDONED_AFTER = 28 * 86400.0
+
+# Past this many sizes of worker, a task also takes one that is up to twice what it asked for.
+MANY_SIZES = 8
+# Later calls of a function start larger only after this many have run out of memory. So many of
+# them then count as one that fitted, so that the smaller size is tried again in the end.
+LEAST_RERUNS = 3
+LARGER_STARTS_PER_FIT = 20
+# The threads that joblib is told of, where `adapt()` has no bound.
+UNBOUNDED_THREADS = 128

@@ -22,6 +22,7 @@ from ..model.tunables import (
 )
 from .adapting import adapt, workers_for_data
 from .shapes import OWN_LIMIT, shape_of
+from .sizing import give_way
 
 
 def worker_targets(
@@ -57,6 +58,7 @@ def worker_targets(
                         want, max_nodes=UNBOUNDED_NODES + _fixed_nodes(targets, holdings)
                     )
             found[want.kind.name] = want
+    found = give_way(found, targets, demand)
     return [_restrict(found[name], state, holdings, seen, now) for name in state.kinds]
 
 
@@ -152,6 +154,8 @@ def parking_time(state: PoolState, holdings: Holdings, seen: Observation, kind: 
     if not (seen.can_park and seen.demand[kind].holds_data) or seen.demand[kind].tasks:
         return math.inf
     used_at = state.kinds[kind].used_at
+    if state.kinds[kind].kind.base:  # a size is only for its tasks
+        return used_at
     # The user's limits or `max_nodes` may be keeping out the workers that the data waits for.
     if state.crowded or any(OWN_LIMIT.search(job.reason) for job in holdings.pending):
         return used_at
