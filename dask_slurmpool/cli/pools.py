@@ -1,4 +1,4 @@
-"""The commands that act on pools by name: list, status, scale, logs and stop."""
+"""The commands that act on pools by name: list, status, scale, logs, report and stop."""
 
 import contextlib
 import datetime
@@ -23,6 +23,7 @@ from ..remote.proxy import RemoteServer
 from ..settings import values
 from ..settings.arguments import collect_arguments
 from ..ui.ledger import LedgerView
+from ..ui.report import Report
 from ..ui.text import printable, printable_lines
 
 # Each command returns what it found or did: as plain data, and as text.
@@ -108,6 +109,15 @@ def logs(access: Access, name: str) -> Outcome:
 
 @pool_command
 @click.argument("name")
+def report(access: Access, name: str) -> Outcome:
+    """Show what a running pool has been billed, has booked and has used."""
+    with observing(access, name) as server:
+        found = Report.of(server.snapshot())
+    return found.to_dict(), str(found)
+
+
+@pool_command
+@click.argument("name")
 @click.option(
     "--delete/--keep",
     default=None,
@@ -169,4 +179,4 @@ def _figures(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-COMMANDS = [list_pools, status, scale, logs, stop]
+COMMANDS = [list_pools, status, scale, logs, report, stop]

@@ -54,7 +54,6 @@ class Handlers:
         server: PoolServer,
         scheduler: Scheduler,
         about: About,
-        driver: Driver,
         log: Messages,
         end: Callable[[bool], None],
     ) -> None:
@@ -62,7 +61,7 @@ class Handlers:
         self.attached: list[Role] = []
         self.has_had_owner = False
         self._server, self._scheduler, self._about = server, scheduler, about
-        self.driver, self._log, self._end = driver, log, end
+        self._log, self._end = log, end
         self._ending: Ending | None = None
         self._ended = asyncio.Event()
         self._calls: dict[str, Callable[..., Any]] = {
@@ -93,9 +92,8 @@ class Handlers:
 
     def _set_target(self, kind: str | None, workers: int | Adapt, changes: dict[str, Any]) -> int:
         """`changes` are the fields of `Driver` that this driver may speak for."""
-        self.driver = replace(self.driver, **changes)
-        follow_path(self.driver)
-        return self._server.set_target(kind, workers, self.driver)
+        follow_path(driver := replace(self._server.driver, **changes))
+        return self._server.set_target(kind, workers, driver)
 
     async def _call(self, request: bytes) -> bytes:
         name, packed, seen = pickle.loads(request)
@@ -128,7 +126,7 @@ class Handlers:
             await comm.close()
 
     def _news(self, seen: Seen) -> News:
-        log, kinds = self._log, self._server.kinds()
+        log, kinds = self._log, self._server.declared_kinds()
         first = log.count if seen.messages is None else seen.messages
         new = [message for message in list(log.kept) if message[0] >= first]
         after = new[-1][0] + 1 if new else first

@@ -111,7 +111,7 @@ class StandaloneServer:
             settings.lease_timeout,
             settings.site is not None,
         )
-        self._handlers = Handlers(server, scheduler, about, start.driver, self._log, self._asked)
+        self._handlers = Handlers(server, scheduler, about, self._log, self._asked)
         self._record = await saving.restore(server, self._record)
         for name, most in start.workers.items():
             server.set_target(name, Adapt(maximum=UNLIMITED._replace(workers=most)), start.driver)
@@ -166,14 +166,14 @@ class StandaloneServer:
 
     def _keep_start(self) -> None:
         """For `from_name`, whose pool takes nodes only once it is asked for something."""
-        kinds = self._server.snapshot().kinds
+        kinds, declared = self._server.snapshot().kinds, self._server.declared_kinds()
         most = {
             name: kind.maximum if kind.adaptive else kind.wanted for name, kind in kinds.items()
         }
-        workers = {name: max(1, number) for name, number in most.items()}
-        every = tuple(self._server.kinds().values())
+        workers = {name: max(1, most.get(name, 0)) for name in declared}
+        every = tuple(declared.values())
         start = dataclasses.replace(
-            self._start, driver=self._handlers.driver, kinds=every, workers=workers
+            self._start, driver=self._server.driver, kinds=every, workers=workers
         )
         with contextlib.suppress(OSError):
             if self._record.lasting:

@@ -137,6 +137,8 @@ def test_the_commands_tell_a_live_pool_from_a_hung_one_and_a_dead_one(home, said
     assert cli("scale", NAME, "1") == {"name": NAME, "kind": "default", "workers": 1}
     eventually(lambda: cli("status", NAME)["kinds"]["default"]["running"] == 1)
     assert "Job 1 holds localhost" in cli("logs", NAME)["server"]
+    assert "default" in cli("report", NAME)["kinds"]
+    eventually(lambda: "Core-hours" in CliRunner().invoke(main, ["report", NAME]).output)
     assert f"{NAME}  running  login" in CliRunner().invoke(main, ["list"]).output
     for words, error in {
         ("scale", NAME, "1", "--kind=defualt"): "Did you mean 'default'?",

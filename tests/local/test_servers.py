@@ -70,6 +70,7 @@ def test_kinds_scaling_errors_and_views(server, make, said, tmp_path, monkeypatc
     cluster.close()
     assert not cluster.ledger.nodes
     assert cluster.ledger.node_seconds > 0
+    assert "Core-hours" in str(cluster.report())
     with pytest.raises(SlurmPoolError, match="The cluster is closed"):
         cluster.scale(1)
 

@@ -100,6 +100,7 @@ def test_everything_is_the_sites_and_a_killed_driver_leaves_nothing(terminal, fo
     arguments += f", park_directory='/home/$LOGNAME/{folder.name}'"
     cell(f"cluster = {OPEN.format(arguments)}; client = cluster.get_client()")
     cell(f"cluster.add_kind('added', {kind}); cluster.adapt()")
+    cell("client.restart()")  # which at the site would bring the driver's variables up to date
     look = "lambda: (sys.executable, os.getcwd(), dict(os.environ), sys.path)"
     for name in ("default", "own", "added"):
         python, directory, variables, path = cell(
