@@ -61,7 +61,7 @@ class ClientCalls:
         if await _is_pool(client):
             given = isinstance(timeout, str | int | float)
             await client.scheduler.slurmpool_refresh(
-                driver=pickle.dumps(self._driver()),
+                driver=pickle.dumps(None if await _is_tunnelled(client) else self._driver()),
                 timeout=parse_timedelta(timeout) if given else 4 * client._timeout,
                 wait=wait_for_workers,
             )
@@ -75,6 +75,12 @@ class ClientCalls:
 
         threads = 0 if client.asynchronous else client.sync(most_threads)
         return max(2, threads) if threads else joblibs(backend, n_jobs)
+
+
+async def _is_tunnelled(client: Any) -> bool:
+    """Then this is another computer, whose paths and variables mean nothing to workers."""
+    dialled, own = client.scheduler.address, (await client.scheduler.identity())["address"]
+    return bool("://127.0.0.1:" in dialled and dialled != own)
 
 
 async def _is_pool(client: Any) -> bool:

@@ -25,7 +25,7 @@ OF_KIND = "kind://"
 
 _POLL_SECONDS = 0.02
 
-Refresh = Callable[[Driver], Awaitable[Collection[str]]]
+Refresh = Callable[[Driver | None], Awaitable[Collection[str]]]
 
 
 class Handlers(SchedulerPlugin):

@@ -87,7 +87,7 @@ class Agents:
         if agent := self._agent_of(node, name):
             agent.lend(name, loan, hand_over)
 
-    async def refresh(self, driver: Driver) -> list[str]:
+    async def refresh(self, driver: Driver | None) -> list[str]:
         """Launch again the agents that are out of date. Returns the workers that end for it."""
 
         async def refresh(agent: Agent, running: asyncio.Task[None]) -> list[str]:
@@ -98,6 +98,7 @@ class Agents:
             finally:
                 check.cancel()
 
+        driver = driver or self._context.driver
         config = dask.config.merge(self._context.driver.config, driver.config)
         self._context.driver = replace(driver, config=config)
         agents = [pair for here in self._agents.values() for pair in here.values()]

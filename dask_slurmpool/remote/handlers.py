@@ -59,7 +59,7 @@ class Handlers:
     ) -> None:
         """`end` is told whether a user asked for it, or else the owner has gone."""
         self.attached: list[Role] = []
-        self.has_had_owner = False
+        self.driver_came = asyncio.Event()
         self._server, self._scheduler, self._about = server, scheduler, about
         self._log, self._end = log, end
         self._ending: Ending | None = None
@@ -108,7 +108,8 @@ class Handlers:
         """A driver asks for news again and again. The connection's end is the driver's."""
         clients.keep_alive_for(comm, 0.75 * self._about.lease_timeout)
         self.attached.append(role)
-        self.has_had_owner |= role == "owner"
+        if role != "observer":
+            self.driver_came.set()
         try:
             await comm.write(pickle.dumps(self._about))
             news = None

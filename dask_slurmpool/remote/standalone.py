@@ -205,6 +205,7 @@ class StandaloneServer:
 
     async def _watch_clients(self) -> None:
         loop, timeout = asyncio.get_running_loop(), self._settings.no_client_timeout
+        await self._driver_comes()
         used_at = loop.time()
         while loop.time() - max(used_at, self._server.busy_at()) < timeout:
             await asyncio.sleep(_WATCH_SECONDS)
@@ -214,9 +215,15 @@ class StandaloneServer:
         self._finish(End(reason, _SAVE_SECONDS))
 
     async def _wait_for_owner(self) -> None:
-        await asyncio.sleep(0.75 * self._settings.lease_timeout)
-        if not self._handlers.has_had_owner:
+        if not await self._driver_comes():
             self._finish(End("its driver never came"))
+
+    async def _driver_comes(self) -> bool:
+        """The one that has started this server may have been killed since."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.75 * self._settings.lease_timeout):
+                await self._handlers.driver_came.wait()
+        return self._handlers.driver_came.is_set()
 
     async def _watch_walltime(self) -> None:
         """Slurm's SIGTERM would come too late: it also ends the sruns that hold the workers."""

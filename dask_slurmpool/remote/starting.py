@@ -148,11 +148,15 @@ async def _start_process(record: Record) -> None:
 
 async def _start_job(record: Record, settings: Settings, kind: Kind, say: Say) -> None:
     job = ServerJob(settings)
-    # Leases end the running jobs of a killed server. The last line ends those that are queued.
-    script = (
-        f"#!/bin/bash\ntrap : TERM\n{shlex.join(_command(record))}\n"
-        f"{shlex.join(job.cancel_argv(settings.pool_name))}\n"
-    )
+    # Slurm may signal only the script. Leases end a killed server's running jobs, and the last
+    # line those that are queued.
+    script = f"""\
+#!/bin/bash
+{shlex.join(_command(record))} &
+trap 'kill -TERM $!' TERM
+while kill -0 $! 2>/dev/null; do wait $!; done
+{shlex.join(job.cancel_argv(settings.pool_name))}
+"""
     refusals = []
     for options in await job.choices(kind):
         try:

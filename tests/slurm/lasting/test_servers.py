@@ -173,7 +173,7 @@ def test_a_server_at_its_walltime_leaves_its_datasets_and_no_job(lasting, said):
 
 @pytest.mark.long
 def test_a_server_whose_job_is_cancelled_saves_what_its_workers_hold():
-    arguments = SMALL | LASTING | {"server": "job", "exclusive": True, "n_workers": 1}
+    arguments = SMALL | LASTING | {"server": "job", "n_workers": 1}
     with SlurmCluster(**arguments) as cluster, cluster.get_client() as client:
         client.publish_dataset(answer=(answer := client.submit(abs, -42)))
         answer.result()
