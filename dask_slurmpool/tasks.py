@@ -81,10 +81,15 @@ class LoopThread:
 
     def __init__(self) -> None:
         self._loop, self._closed = asyncio.new_event_loop(), False
+        self._lock = threading.Lock()
         threading.Thread(target=self._serve, name="slurmpool", daemon=True).start()
 
     def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._lock:  # so that work is either refused, or there for `close` to cancel
+            if self._closed:
+                work.close()
+                raise concurrent.futures.CancelledError
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Ctrl-C cancels the work."""
@@ -96,9 +101,10 @@ class LoopThread:
 
     def close(self) -> None:
         """Cancels what still runs."""
-        if not self._closed:
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._loop.stop)
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

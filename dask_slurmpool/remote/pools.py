@@ -33,7 +33,6 @@ from .starting import Say, Start, log_of, start_server
 # Besides a record's own phases: its server is there and does not answer; it went without a word.
 State = Literal["starting", "running", "ending", "ended", "unresponsive", "dead"]
 
-STOP = "stop"  # a file that asks the server to end
 _ANSWER_SECONDS = 5
 _UNRESPONSIVE_SECONDS = 20
 _STOP_SECONDS = 90
@@ -135,7 +134,8 @@ async def stop(name: str, keep: bool, say: Say) -> Pool:
     found = await find(name)
     record = found.record
     if found.state in ("running", "ending"):
-        records.write_private(record.folder / STOP, f"{record.job_name}\n{keep}".encode())
+        with contextlib.suppress(OSError):  # in a full home folder, it can still be killed
+            records.request_stop(record, keep)
         found = await _wait_for_end(record)
     if not found.is_over:
         await _kill(found.record, say)
@@ -144,8 +144,9 @@ async def stop(name: str, keep: bool, say: Say) -> Pool:
         _sweep(found.record)
         reason = "its server had gone" if found.state == "dead" else "its server had to be killed"
         ended = dataclasses.replace(found.record, phase="ended", since=time.time(), reason=reason)
-        if records.is_current(ended):
-            records.write(ended)
+        with contextlib.suppress(OSError):
+            if records.is_current(ended):
+                records.write(ended)
         found = Pool(ended, "ended")
     if not (keep and found.record.saved):
         _clear(found.record)

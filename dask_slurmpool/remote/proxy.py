@@ -39,6 +39,7 @@ logger = logging.getLogger("dask_slurmpool")
 # A scheduler answers nothing while it reads a large graph.
 _CALL_SECONDS = 5 * COMMAND_TIMEOUT
 _END_SECONDS = 30
+_HUNG_SECONDS = 5
 
 
 class RemoteScheduler(ProcessInterface):
@@ -168,7 +169,7 @@ class RemoteServer:
             )
         self.require_link()
         self._leaving = True
-        self._call("end", True)
+        self._call("end", True, seconds=_END_SECONDS)
         if not self._over.wait(_END_SECONDS):
             raise SlurmPoolError(
                 f"The pool {self.name!r} has not said that it has ended. See `dask-slurmpool list`."
@@ -183,11 +184,19 @@ class RemoteServer:
         if self._attached.is_set() and not self._has_ended:
             with contextlib.suppress(SlurmPoolError):
                 if self._role == "owner":
-                    self._call("end", False, seconds=_END_SECONDS)
-                    self._over.wait(_END_SECONDS)
+                    self._end_own_pool()
                 else:
-                    self._last = self._last._replace(snapshot=self._call("snapshot", seconds=5))
+                    self._last = self._last._replace(
+                        snapshot=self._call("snapshot", seconds=_HUNG_SECONDS)
+                    )
         self._release()
+
+    def _end_own_pool(self) -> None:
+        with contextlib.suppress(SlurmPoolError):
+            self._call("end", False, seconds=_HUNG_SECONDS)
+            self._over.wait(_END_SECONDS)
+        if not (self._has_ended or self.is_far):  # a server that hangs would keep its nodes
+            self._access.call("stop", self.name, True)
 
     def _release(self) -> None:
         self._attached.clear()

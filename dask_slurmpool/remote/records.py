@@ -5,6 +5,7 @@ A pool's name gives a private folder in the home folder, with these files:
     record-N.json  the record of the Nth server of that name; only the highest counts
     start.pickle   what that server is started with, which only the same release reads
     server.log     what it has printed
+    stop.json      asks it to end
     python         a script that runs its Python, for a driver on another computer
 
 Many shared file systems have no locks. So a name is claimed by making the next record with a hard
@@ -182,6 +183,21 @@ def write_private(file: Path, content: bytes) -> None:
     with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
         draft.write(content)
     Path(draft.name).replace(file)
+
+
+def request_stop(record: Record, keep: bool) -> None:
+    """Through a file, so that it works from any host and any later release."""
+    request = {"version": VERSION, "job_name": record.job_name, "keep": keep}
+    write_private(record.folder / "stop.json", json.dumps(request).encode())
+
+
+def stop_request(record: Record) -> bool | None:
+    """If this server has been asked to end, whether its datasets are to be kept."""
+    with contextlib.suppress(FileNotFoundError):
+        request = json.loads((record.folder / "stop.json").read_bytes())
+        if request["job_name"] == record.job_name:
+            return bool(request["keep"])
+    return None
 
 
 def remove(record: Record) -> None:

@@ -33,9 +33,8 @@ from ..ui.view import duration
 from . import records, saving
 from .handlers import Handlers, Messages, follow_path
 from .messages import About
-from .pools import STOP
 from .records import Record
-from .starting import CANNOT_SUBMIT, START, Start
+from .starting import START, CannotSubmit, Start
 
 logger = logging.getLogger("dask_slurmpool")
 
@@ -71,9 +70,7 @@ class StandaloneServer:
         async with contextlib.AsyncExitStack() as stack:
             try:
                 await self._open(stack)
-            except _CannotSubmit as error:
-                await self._write(error=(CANNOT_SUBMIT, str(error)))
-            except SlurmPoolError as error:
+            except (SlurmPoolError, CannotSubmit) as error:
                 await self._write(error=(type(error).__name__, str(error)))
             except Exception as error:
                 logger.exception("The server could not start")
@@ -92,7 +89,7 @@ class StandaloneServer:
         self._silence.set(record.job_name, settings.silence_logs)
         in_job = record.server == "job"
         if in_job and (words := await ServerJob(settings).refusal_of(start.kinds[0])):
-            raise _CannotSubmit(words)
+            raise CannotSubmit(words)
         server = self._server = PoolServer(settings, start.driver)
         for kind in start.kinds:
             server.add_kind(kind)
@@ -226,7 +223,7 @@ class StandaloneServer:
         return self._handlers.driver_came.is_set()
 
     async def _watch_walltime(self) -> None:
-        """Slurm's SIGTERM would come too late: it also ends the sruns that hold the workers."""
+        """Slurm's SIGTERM would leave only seconds to save in."""
         clock, job = asyncio.get_running_loop().time, ServerJob(self._settings)
         began, ends_at = clock(), math.inf
         while True:
@@ -240,25 +237,15 @@ class StandaloneServer:
         self._finish(End("its server's job was near its walltime", max(1, 0.75 * margin)))
 
 
-class _CannotSubmit(Exception):
-    """Slurm refuses a job for workers from this node."""
-
-
 def _look_at(record: Record) -> End | None:
     if (newest := records.read(record.name)) is None or newest.job_name != record.job_name:
         return End("its record had gone")
     if newest.phase == "ended":  # `stop` has given it up
         return End(saving.STOPPED)
     records.touch(record)
-    with contextlib.suppress(FileNotFoundError):
-        job_name, _, keep = (record.folder / STOP).read_text().partition("\n")
-        if job_name == record.job_name:
-            return (
-                End(saving.STOPPED, _SAVE_SECONDS)
-                if keep == "True"
-                else End(saving.STOPPED, delete=True)
-            )
-    return None
+    if (keep := records.stop_request(record)) is None:
+        return None
+    return End(saving.STOPPED, _SAVE_SECONDS if keep else 0, delete=not keep)
 
 
 def main() -> None:

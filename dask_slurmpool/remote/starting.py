@@ -31,8 +31,6 @@ from .records import Record
 Say = Callable[[str], None]
 
 LOG, START = "server.log", "start.pickle"
-# In a record's `error`: the server's node was not allowed to submit.
-CANNOT_SUBMIT = "CannotSubmit"
 _POLL_SECONDS = 0.05
 _LOG_LINES = 20
 
@@ -77,7 +75,7 @@ class Start:
         return Settings(**messages.unpack(self.packed_settings))
 
 
-class _CannotSubmit(Exception):
+class CannotSubmit(Exception):
     """Slurm refused a job for workers from the server's node."""
 
 
@@ -166,7 +164,7 @@ while kill -0 $! 2>/dev/null; do wait $!; done
             return
         except (NotSubmitted, _NeverStarts) as error:
             refusals.append(str(error))
-        except _CannotSubmit as error:
+        except CannotSubmit as error:
             if words := await job.refusal_of(kind):  # from this host too
                 raise refusal(words) from None
             raise refused_from_nodes(str(error)) from None
@@ -205,7 +203,7 @@ def _has_started(claimed: Record, has_exited: bool) -> bool:
         raise LaunchError(f"The pool {claimed.name!r} was stopped while it started.")
     if record.error:
         name, text = record.error
-        raise (_CannotSubmit if name == CANNOT_SUBMIT else getattr(errors, name))(text)
+        raise (CannotSubmit if name == CannotSubmit.__name__ else getattr(errors, name))(text)
     if record.phase != "starting":
         return True
     if has_exited:

@@ -48,7 +48,11 @@ class Login:
         self._errors: deque[str] = deque(maxlen=20)
         self._unread = b""
         self._lifeline: socket.socket | None = None
-        with contextlib.closing(prompts := Prompts(may_ask)):
+        try:
+            prompts = Prompts(may_ask)
+        except OSError as error:
+            raise ShellError(f"ssh cannot be given a way to prompt: {error}") from None
+        with contextlib.closing(prompts):
             self._start(["ssh", "-T", "-x", *words, "--", self._host, command], prompts.variables)
             try:
                 self.send_script(f"echo; echo {MARK}")

@@ -4,6 +4,7 @@
 """
 
 import os
+import signal
 import sys
 import threading
 import urllib.request
@@ -12,7 +13,7 @@ import dask.array as da
 import pytest
 from distributed import Client, Scheduler
 from distributed.core import Status
-from support import eventually, running
+from support import eventually, has_ended, running
 
 from dask_slurmpool import NoRoomError, SettingsError, SlurmCluster, SlurmPoolError, WorkerKind
 
@@ -116,6 +117,17 @@ def test_an_argument_that_cannot_cross_is_refused_by_name(arguments, name, tmp_p
     monkeypatch.setenv("HOME", str(tmp_path))
     with pytest.raises(SettingsError, match=f"^{name} cannot be sent to a server in another"):
         SlurmCluster(**LOCAL | arguments, server="login")
+
+
+@pytest.mark.long
+def test_closing_kills_a_server_that_hangs(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cluster, client = make(site="local", server="login", n_workers=1)
+    pids = client.run_on_scheduler(os.getpid), client.submit(os.getpid).result()
+    client.close()
+    os.kill(pids[0], signal.SIGSTOP)
+    cluster.close()
+    eventually(lambda: all(map(has_ended, pids)))
 
 
 def test_a_home_that_cannot_be_written_is_named(monkeypatch):
