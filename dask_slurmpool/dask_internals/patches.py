@@ -9,7 +9,7 @@ from typing import Any
 from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.comm.tcp import TCP
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from ..node.lease import keep_alive
 from .demand import supplies
@@ -24,7 +24,7 @@ def _barrier(scheduler: Scheduler, shuffle_id: Any) -> TaskState | None:
     return scheduler.tasks.get(barrier_key(shuffle_id))
 
 
-def confine_shuffles(scheduler: Scheduler) -> None:
+def confine_shuffles(scheduler: Scheduler, unreserved: Callable[[], set[WorkerState]]) -> None:
     """Dask pins outputs to any workers at all, and hangs on one of another kind, or draining."""
     plugin: Any = scheduler.plugins["shuffle"]
     assign = plugin._calculate_worker_for
@@ -38,6 +38,7 @@ def confine_shuffles(scheduler: Scheduler) -> None:
         able = {
             worker for worker in scheduler.workers.values() if supplies(worker.resources, needs)
         }
+        able = able if needs else unreserved() or able
         barrier.worker_restrictions = {w.address for w in able & scheduler.running or able}
         try:
             return assign(spec)

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 
 from distributed import Scheduler
+from distributed.scheduler import WorkerState
 
 from ..errors import SlurmPoolError
 from ..model.events import Post
@@ -48,6 +49,10 @@ class Router:
     def in_order(self, kinds: Mapping[str, Kind]) -> list[Kind]:
         """Tasks that name no kind fall to the first of these."""
         return sorted(kinds.values(), key=lambda kind: kind.name != self._placement.routes.default)
+
+    def unreserved(self) -> set[WorkerState]:
+        """The running workers that take tasks that name no kind."""
+        return self._placement.workers_for(None)
 
     def awaits_worker(self, kind: str) -> bool:
         """Whether a `scatter` does."""

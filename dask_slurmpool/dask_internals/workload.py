@@ -102,7 +102,7 @@ class Workload(SchedulerPlugin):
         )
         scheduler.add_plugin(self)
         scheduler.add_plugin(self._runnable)
-        patches.confine_shuffles(scheduler)
+        patches.confine_shuffles(scheduler, self.router.unreserved)
         patches.restart_without(scheduler, self._leaving)
         patches.defer_worker_ttl(scheduler, lambda: time.monotonic() < self._ttl_from)
         self._tasks.start(self._do_chores())

@@ -106,6 +106,7 @@ def bookings(
                 name=worker.name,
                 threads=kind.threads,
                 memory=kind.memory_limit,
+                allowed=kind.memory_allowed,
                 resources=kind.resources,
                 cores=list(worker.cores),
                 gpus=list(worker.gpus),

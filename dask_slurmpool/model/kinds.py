@@ -58,6 +58,11 @@ class Kind:
         return {**self.extra_resources, self.name: self.threads}
 
     @property
+    def memory_allowed(self) -> int:
+        """To a worker and its tasks' processes. Some jobs ask for more, to leave room for those."""
+        return max(self.memory_limit, self.size.memory)
+
+    @property
     def partition(self) -> Hashable:
         """Tells apart kinds whose jobs a site may send to different partitions, or limit apart."""
         return self.source, self.size.gpus > 0

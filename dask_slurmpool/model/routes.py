@@ -35,7 +35,7 @@ class Rerun(NamedTuple):
 
     def memory_for(self, inputs: int = 0) -> int | None:
         """Of the next worker, for a task with so many bytes of inputs; none at the limit."""
-        if self.most <= self.kind.memory_limit:
+        if self.most <= self.kind.memory_allowed:
             return None
         return int(min(2 * max(self.had, inputs), self.most))
 

@@ -39,14 +39,15 @@ class MemoryGuard:
         self._state: Literal["running", "asking", "refused"] = "running"
         self._since = self._needed_at = 0.0
         self._limit = self._loan = self._need = 0  # with no limit, it is only measured
-        self._floor = 0  # the limit that it pauses by, if it was stuck under its own
+        self._dasks_limit = 0
+        self._floor = 0  # the limit that it pauses by, if it was stuck under Dask's
         self._terminate = dask.config.get("distributed.worker.memory.terminate") or 1
 
     def watch(self, process: ForkedProcess) -> None:
         self._process = process
 
-    def enforce(self, limit: int) -> None:
-        self._limit = limit
+    def enforce(self, limit: int, dasks_limit: int) -> None:
+        self._limit, self._dasks_limit = limit, dasks_limit
 
     def tree(self) -> ProcessTree | None:
         """That of the worker's current process."""
@@ -155,9 +156,9 @@ class MemoryGuard:
             self._floor, handle.stuck = handle.stuck.limit, None
         elif self._floor:
             pause = dask.config.get("distributed.worker.memory.pause")
-            self._floor *= tree.own_rss * _HEADROOM > pause * self._limit
+            self._floor *= tree.own_rss * _HEADROOM > pause * self._dasks_limit
         if self._floor != before:
-            self._process.tell("pause by", self._floor or self._limit)
+            self._process.tell("pause by", self._floor or self._dasks_limit)
 
     def _repay(self, need: int, now: float) -> None:
         enough = 0 if need <= self._limit else int(need * _HEADROOM) - self._limit

@@ -68,7 +68,8 @@ class Booking(TypedDict):
 
     name: str
     threads: int
-    memory: int
+    memory: int  # that Dask spills and pauses by
+    allowed: int  # with its tasks' processes
     resources: dict[str, float]
     cores: list[int]
     gpus: list[int]

@@ -105,7 +105,7 @@ class WorkerSupervisor:
         for name in ("tick", "ticks", "monitor"):  # nobody reads a Nanny's figures
             nanny.periodic_callbacks.pop(name, None)
         if nanny.periodic_callbacks.pop("memory_monitor", None):
-            self.memory.enforce(nanny.memory_manager.memory_limit or 0)
+            self.memory.enforce(self._booking["allowed"], nanny.memory_manager.memory_limit or 0)
 
         async def serve() -> None:
             await nanny

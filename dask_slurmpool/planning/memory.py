@@ -17,14 +17,14 @@ from ..model.tunables import LARGER_STARTS_PER_FIT, LEAST_RERUNS
 def loan_for(asked: LoanAsked, node: Node, worker: Worker, state: PoolState) -> int | None:
     """All that the worker is to have of the node's unbooked memory; None if that is too little."""
     kind = state.targets.kinds[worker.kind]
-    most = (kind.max_memory or math.inf) - kind.memory_limit
+    most = (kind.max_memory or math.inf) - kind.memory_allowed
     loan = int(min(asked.most, most, worker.loan + max(0, node.free.memory)))
     return loan if loan >= asked.least else None
 
 
 def rerun_after(kind: Kind, loan: int, state: PoolState) -> Rerun:
     """A worker of the kind has run out of memory, with this much borrowed."""
-    return Rerun(kind, kind.memory_limit + loan, *_limit(kind, state))
+    return Rerun(kind, kind.memory_allowed + loan, *_limit(kind, state))
 
 
 def starting_size(sizes: Collection[int], fitted: int, started_larger: int) -> int | None:
@@ -39,7 +39,7 @@ def starting_size(sizes: Collection[int], fitted: int, started_larger: int) -> i
 
 def outgrown(kind: Kind) -> Notice:
     return Notice(
-        f"A task needs more than the {format_bytes(kind.memory_limit)} of a worker of kind "
+        f"A task needs more than the {format_bytes(kind.memory_allowed)} of a worker of kind "
         f"{kind.name!r}. Such tasks borrow their node's spare memory, or else run again on a "
         "larger worker, up to `max_memory`. cluster.report() tells what `memory` would have done.",
         ("outgrown", kind.base or kind.name),

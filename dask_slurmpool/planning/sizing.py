@@ -125,7 +125,7 @@ def _least_size(asked: Mapping[str, float], kind: Kind) -> Size:
     cores = kind.size.cores * kind.group if ranks else kind.size.cores / kind.threads
     memory = max(asked.get("memory", 0), kind.memory_limit // kind.threads)
     if "memory" not in asked:
-        memory = asked.get(ALONE, kind.memory_limit)
+        memory = asked.get(ALONE, kind.memory_allowed)
     gpus = asked.get("gpus", 0)
     return Size(
         math.ceil(max(asked.get("cores", 0), cores)),

@@ -77,7 +77,8 @@ class PoolServer:
         running.add_done_callback(lambda task: task.cancelled() or on_end())
 
     def kinds(self) -> Mapping[str, Kind]:
-        return self._inbox.targets.kinds
+        """The user's own, without the sizes that the pool has made of them."""
+        return {name: kind for name, kind in self._inbox.targets.kinds.items() if not kind.base}
 
     def add_kind(self, kind: Kind) -> None:
         self._inbox.add_kind(kind)

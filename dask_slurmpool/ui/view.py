@@ -90,7 +90,8 @@ class View(NamedTuple):
 
 
 def view(snapshot: Snapshot) -> View:
-    kinds = sorted(snapshot.kinds.items(), key=lambda item: not _in_use(item[1]))
+    kinds = [(name, its) for name, its in snapshot.kinds.items() if _in_use(its) or not its.base]
+    kinds.sort(key=lambda item: not _in_use(item[1]))
     shown = dict(kinds[:_MAX_KINDS])
     return View(
         _figures(snapshot),
@@ -118,7 +119,7 @@ def duration(seconds: float) -> str:
 
 
 def _in_use(status: KindStatus) -> bool:
-    return bool(status.wanted or status.running or status.leaving or status.failure)
+    return bool(status.wanted or any(status.counts.values()) or status.failure)
 
 
 def _figures(snapshot: Snapshot) -> tuple[tuple[str, str], ...]:

@@ -66,7 +66,15 @@ class Agent:
 
     def start(self, count=1, then=()):
         workers = [
-            Booking(name=f"w-{n}", threads=1, memory=2**30, resources={}, cores=[n], gpus=[n])
+            Booking(
+                name=f"w-{n}",
+                threads=1,
+                memory=2**30,
+                allowed=2**30,
+                resources={},
+                cores=[n],
+                gpus=[n],
+            )
             for n in range(count)
         ]
         probe = ["127.0.0.1", 0]

@@ -24,6 +24,7 @@ def test_the_pool_page_is_in_dasks_menu_under_any_prefix(make):
     assert cluster.dashboard_link.endswith(f":{cluster.scheduler.http_server.port}/dask/status")
     assert '<a href="pool">Pool</a>' in fetch(cluster, "dask/status")
     assert "<td>1 default</td>" in fetch(cluster, "dask/pool")
+    eventually(lambda: "Core-hours" in fetch(cluster, "dask/pool"))
 
 
 def test_each_cluster_adds_its_own_figures_to_dasks_metrics(make):

@@ -198,3 +198,10 @@ def test_a_task_that_may_run_only_on_its_worker_says_so(make, machine):
     cluster.wait_for_workers(1)
     with pytest.raises(OutOfMemoryError, match="only on certain workers"):
         client.submit(hold, 500, workers=["127.0.0.1"]).result(timeout=30)
+
+
+def test_memory_that_a_job_asks_for_beyond_the_workers_is_for_its_programs(make, machine):
+    machine(1, 1000)
+    cluster, client = make(site="local", memory="300MiB", job_mem="1000MiB", n_workers=1)
+    assert client.submit(hold_in_a_program, 600).result() == 300
+    assert not warnings(cluster)

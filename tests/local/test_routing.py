@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
-from distributed import Client, Event, LocalCluster, get_worker, wait
+from distributed import Client, Event, LocalCluster, futures_of, get_worker, wait
 from support import eventually, running
 
 from dask_slurmpool import LaunchError, NoRoomError, SlurmCluster, SlurmPoolError
@@ -150,6 +150,11 @@ class TestWithWorkersOfBothKinds:
             assert set(client.gather(client.map(where, arguments, pure=False))) == {"cpu"}
         name = next(iter(running(pool[0], "gpu")))
         assert client.submit(where, workers=name, pure=False).result() == "gpu"
+
+    def test_so_does_a_shuffle(self, pool):
+        square = da.zeros((8, 8), chunks=(1, 8), dtype=int).rechunk((8, 1), method="p2p")
+        wait(kept := square.persist())
+        assert holders(*pool, futures_of(kept)) == {"cpu"}
 
     def test_routed_tasks_queue_as_others_do(self, pool):
         cluster, client = pool

@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import functools
 import inspect
 import threading
 from unittest import mock
@@ -73,12 +72,14 @@ async def test_a_client_scatters_and_restarts_through_the_calls_that_are_wrapped
     scheduler, _, client = dask_
     names, with_workers = {"scatter", "ncores_running", "replicate"}, set()
 
-    def handle(name, dasks, **arguments):
-        with_workers.update({name} if "workers" in arguments else ())
-        return dasks(**arguments)
+    def watched(name, dasks):
+        def handle(**arguments):
+            with_workers.update({name} if "workers" in arguments else ())
+            return dasks(**arguments)
 
-    for name in names:
-        scheduler.handlers[name] = functools.partial(handle, name, scheduler.handlers[name])
+        return handle
+
+    scheduler.handlers |= {name: watched(name, scheduler.handlers[name]) for name in names}
     scatter, restart = spy(client, "_scatter"), spy(client, "_restart")
     await client.scatter(1)
     await client.scatter(2, direct=True, broadcast=True)
