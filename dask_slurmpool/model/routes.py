@@ -35,9 +35,12 @@ class Rerun(NamedTuple):
 
     def memory_for(self, inputs: int = 0) -> int | None:
         """Of the next worker, for a task with so many bytes of inputs; none at the limit."""
-        if self.most <= self.kind.memory_allowed:
-            return None
-        return int(min(2 * max(self.had, inputs), self.most))
+        kind = self.kind
+        if self.most > kind.memory_allowed:
+            return int(min(2 * max(self.had, inputs), self.most))
+        # A worker as large as its node cannot grow, but a task can have it to itself.
+        turned_off = kind.max_memory is not None and kind.max_memory <= kind.memory_allowed
+        return kind.memory_allowed if kind.threads > 1 and not turned_off else None
 
     @property
     def grows(self) -> bool:

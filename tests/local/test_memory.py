@@ -205,3 +205,9 @@ def test_memory_that_a_job_asks_for_beyond_the_workers_is_for_its_programs(make,
     cluster, client = make(site="local", memory="300MiB", job_mem="1000MiB", n_workers=1)
     assert client.submit(hold_in_a_program, 600).result() == 300
     assert not warnings(cluster)
+
+
+def test_tasks_that_only_together_exceed_a_whole_node_run_again_one_by_one(make, machine):
+    machine(4, 500)
+    _, client = make(site="local", cores=3, processes=1, memory="500MiB", n_workers=1)
+    assert client.gather(client.map(hold, [200] * 3, pure=False)) == [500] * 3
