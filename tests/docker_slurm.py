@@ -149,6 +149,11 @@ def partition_drained(name: str) -> AbstractContextManager[None]:
     return _changed("controller", f"{update}DRAIN", undo=f"{update}UP")
 
 
+def grace_time(partition: str, seconds: int) -> AbstractContextManager[None]:
+    update = f"scontrol update PartitionName={partition} GraceTime="
+    return _changed("controller", f"{update}{seconds}", undo=f"{update}0")
+
+
 def qos_limit(qos: str, limit: str, value: object) -> AbstractContextManager[None]:
     modify = f"sacctmgr -i modify qos {qos} set {limit}="
     return _changed("controller", f"{modify}{value}", undo=f"{modify}-1")

@@ -53,7 +53,8 @@ class Departures:
         if self._sweep_at < loop.time() + _SWEEP_SECONDS / 2:  # its comms close a moment later
             self._sweep_at = loop.call_later(_SWEEP_SECONDS, free_broken_comms).when()
         lost = Counter(actor=len(worker.actors))
-        if not drained and (removal["lost-computed-tasks"] or removal["lost-scattered-tasks"]):
+        asked_for = drained and str(worker.name) not in self._causes
+        if not asked_for and (removal["lost-computed-tasks"] or removal["lost-scattered-tasks"]):
             lost["result"] = len(removal["lost-computed-tasks"])
             lost["scattered value"] = len(removal["lost-scattered-tasks"])
             keys = chain(removal["lost-scattered-tasks"], removal["lost-computed-tasks"])

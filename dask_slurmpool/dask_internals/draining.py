@@ -155,7 +155,9 @@ class WorkerDrain:
             if not finished or (left and urgent and not at_once):
                 continue  # a successor may yet come, or room on the disk
             if at_once:
-                await self._release([task.key for task in worker.processing])
+                await self._release(
+                    [task.key for task in worker.processing - worker.executing.keys()]
+                )
             elif left and all(task.key in self._failures for task in left):
                 return
             elif left:

@@ -174,6 +174,10 @@ class Workload(SchedulerPlugin):
             earlier.cancel()
         self._drains[name] = self._tasks.start(self._drain(name, at_once, deadline))
 
+    def explain(self, names: Collection[str], cause: str) -> None:
+        """These workers are drained for a `cause` that the user did not ask for."""
+        self._departures.explain(names, cause)
+
     def refuse(self, names: Collection[str], functions: frozenset[str]) -> None:
         self._refusals.refuse(names, functions)
 
@@ -353,7 +357,7 @@ class Workload(SchedulerPlugin):
                     del self._leaving[name]
                     outcome = WorkerKept(name)
                 elif asyncio.get_running_loop().time() >= deadline:
-                    self._history.ended([name], at_walltime=True)
+                    self._history.ended([name], at_walltime=not at_once)
         except Exception as error:
             outcome = DrainFailed(name, unexpected(error, "a drain").text)
         del self._drains[name]

@@ -14,6 +14,7 @@ from ..debug import debug
 from ..errors import LaunchError
 from ..model.driver import Driver
 from ..model.events import (
+    AgentEnding,
     NodeLost,
     NodeMeasured,
     Notice,
@@ -41,6 +42,9 @@ _LAST_OUTPUT_SECONDS = 2
 _OVERTIME_SECONDS = 5
 # A task that holds the GIL hides from the scheduler, so the agent is asked, this long ahead.
 _LIST_TASKS_SECONDS = 2
+# The lease of an agent that has crashed drops within this time.
+_GUARD_NOTICES_SECONDS = 3 * lease.POLL_SECONDS
+_SAVED_SECONDS = 0.05
 
 
 @dataclass
@@ -171,9 +175,12 @@ class Agent:
                     self._post_measurement(message)
                     await self._become_ready(process, held, errors)
                     self._prefer(launcher, problems)
+                elif message["op"] == "ending":
+                    break
                 else:
                     self._hear(message)
             if self._ready:
+                await self._let_workers_save(held)
                 return None
             held.close()
             status = None
@@ -189,6 +196,18 @@ class Agent:
             errors.cancel()
             await tasks.cancel()
             await process.end(grace=_LAST_OUTPUT_SECONDS)
+
+    async def _let_workers_save(self, held: HeldLease) -> None:
+        """The agent takes no more messages. If its lease lasts, then so do its workers."""
+        self._ready, saving = None, set(self.workers)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(held.dropped.wait(), _GUARD_NOTICES_SECONDS)
+            return
+        self._context.post(AgentEnding(self._node.key, tuple(saving & self.workers.keys())))
+        while saving & self.workers.keys() and not held.dropped.is_set():
+            await asyncio.sleep(_SAVED_SECONDS)
+        for name in self.workers.keys() - saving:  # booked meanwhile, and never started
+            self.stop(name)
 
     async def _become_ready(
         self, process: Process, held: HeldLease, ended: asyncio.Task[None]

@@ -23,7 +23,7 @@ from .script import is_drivers_python, start_up_variables
 
 # Each imports only those before it.
 _MODULES = (
-    "boot protocol entropy warm preload keys hardware job network forking worker process "
+    "boot lease protocol entropy warm preload keys hardware job network forking worker process "
     "reporting supervisor agent"
 )
 # Workers' defaults that differ from Dask's.

@@ -14,7 +14,7 @@ from ..model.kinds import Software
 from ..model.ledger import Node
 from ..node import boot
 from ..node.hardware import AMD_TYPE, GPU_TYPES
-from ..node.lease import GUARDED
+from ..node.lease import GUARD, GUARDED
 from ..settings.cluster import Settings
 from ..settings.values import VARIABLE
 from ..shell.base import READ_SCRIPT
@@ -114,11 +114,13 @@ def _guard(lease: str) -> str:
 (
 export {GUARDED}=$$
 {lease}
-trap '' TERM
+trap '' TERM HUP
+kill -HUP 0
 kill -TERM 0
 for _ in $(seq 30); do kill -0 $$ 2>/dev/null && sleep 0.1; done
 kill -KILL 0
-) </dev/null >/dev/null &"""
+) </dev/null >/dev/null &
+export {GUARD}=$!"""
 
 
 def _export(variables: Mapping[str, str]) -> str:

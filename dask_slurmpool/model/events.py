@@ -70,6 +70,13 @@ class JobRetimed:
 
 
 @dataclass(frozen=True)
+class JobGotNotice:
+    """Slurm has begun to end the job. Its processes have `GraceTime` or `KillWait` left."""
+
+    allocation: int
+
+
+@dataclass(frozen=True)
 class JobEnded:
     """The job ended unasked. With a fault, it failed before start, on these nodes."""
 
@@ -169,6 +176,14 @@ class WorkerRemoved:
 
 
 @dataclass(frozen=True)
+class AgentEnding:
+    """The agent has lost its login or got SIGTERM. Its workers live on to save their data."""
+
+    node: NodeKey
+    workers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class AgentEnded:
     """The agent has ended, and its workers with it. With a fault, it never became ready."""
 
@@ -200,6 +215,7 @@ Event = (
     | JobGranted
     | NodesReady
     | JobRetimed
+    | JobGotNotice
     | JobEnded
     | JobFailed
     | NodeLost
@@ -212,6 +228,7 @@ Event = (
     | WorkerKept
     | DrainFailed
     | WorkerRemoved
+    | AgentEnding
     | AgentEnded
     | DataLost
     | Notice

@@ -183,6 +183,7 @@ class Held:
     since: float = 0
     oversized_since: float | None = None  # since when a smaller allocation would have done
     stage: Stage = Stage.OPEN
+    has_notice: bool = False  # that Slurm is ending it before its walltime
     first_worker_at: float = math.inf
     refuses: frozenset[str] = frozenset()  # functions whose tasks it has no time left for
 

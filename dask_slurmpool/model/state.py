@@ -82,6 +82,7 @@ class PoolState:
     early_agents: set[int] = field(default_factory=set)
     retimed: set[int] = field(default_factory=set)  # whose agents have not been told
     measured: dict[NodeKey, NodeMeasured] = field(default_factory=dict)  # by those early agents
+    ending: set[str] = field(default_factory=set)  # workers whose agent is, and not yet draining
     drained: set[str] = field(default_factory=set)  # and not yet told to stop
     drain_failures: Counter[str] = field(default_factory=Counter)
     losses: list[Loss] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """The agent: import once, then start and stop workers on request until the driver disconnects."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import dask.config
+import psutil
 from dask.utils import parse_timedelta
 from distributed.compatibility import asyncio_run
 from distributed.config import get_loop_factory
@@ -19,10 +21,12 @@ from distributed.diskutils import WorkDir, WorkSpace
 from tornado.ioloop import PeriodicCallback
 
 from . import forking, hardware, keys, network, preload, warm, worker
+from .lease import GUARD
 from .protocol import AgentConfig
 from .reporting import Reporter, report_now
 from .supervisor import AgentContext, WorkerSupervisor, make_nannies_fork
 
+_GUARD_SECONDS = 0.1
 # For the Nannies only. Each would measure this same process, and nobody reads the figures.
 _NO_MONITORING = {
     "distributed.admin.system-monitor.disk": False,
@@ -89,7 +93,8 @@ async def _serve(context: AgentContext, from_driver: int, temporary_folders: lis
     ).start()
     # The socket becomes readable when the fork server dies.
     loop.add_reader(context.forker.socket, forking.clean_up, temporary_folders)
-    loop.add_signal_handler(signal.SIGTERM, forking.clean_up, temporary_folders)
+    loop.add_signal_handler(signal.SIGHUP, forking.clean_up, temporary_folders)
+    loop.add_signal_handler(signal.SIGTERM, messages.put_nowait, None)
     supervisors: dict[str, WorkerSupervisor] = {}
 
     async def supervise(name: str) -> None:
@@ -121,7 +126,19 @@ async def _serve(context: AgentContext, from_driver: int, temporary_folders: lis
                 context.report("running", tasks={n: k for n, k in found.items() if k is not None})
             elif message["op"] == "stop" and message["name"] in supervisors:
                 supervisors[message["name"]].stop()
+        # Slurm's notice ends the login or signals the agent. The workers may yet save their data.
+        context.report("ending")
+        while supervisors and _is_guarded():
+            await asyncio.sleep(_GUARD_SECONDS)
         forking.clean_up(temporary_folders)
+
+
+def _is_guarded() -> bool:
+    """The guard sends SIGHUP as soon as the server has no more use for the agent, or is gone."""
+    with contextlib.suppress(psutil.Error):
+        guard = os.environ.get(GUARD)
+        return bool(guard and psutil.Process(int(guard)).status() != psutil.STATUS_ZOMBIE)
+    return False
 
 
 def _check_interface(context: AgentContext, driver: tuple[str, int]) -> None:

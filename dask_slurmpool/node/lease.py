@@ -6,6 +6,7 @@ This runs on any Python from 3.6, with the standard library alone.
 
 import os
 import select
+import signal
 import socket
 import sys
 import time
@@ -17,6 +18,9 @@ POLL_SECONDS = 0.2
 ENDED, UNREACHED, LOST = 0, 68, 69
 # Names a process; when that has ended, so does the lease.
 GUARDED = "DASK_SLURMPOOL_GUARDED"
+# Names the shell that ends an agent once the agent's lease has ended.
+GUARD = "DASK_SLURMPOOL_GUARD"
+NOTICE = b"!"  # to the driver, on SIGUSR1: Slurm has begun to end the job
 NO_ROUTE = "No route to the driver"
 NO_PYTHON = "No Python on this node can run the lease"
 
@@ -50,6 +54,7 @@ def take(token: str, host: str, port: int, seconds: float) -> socket.socket:
 def hold(connection: socket.socket) -> int:
     """Each line from the driver is the number of seconds that are left."""
     deadline, guarded = float("inf"), int(os.environ.get(GUARDED, os.getpid()))
+    signal.signal(signal.SIGUSR1, lambda *_: connection.send(NOTICE))
     try:
         while time.monotonic() < deadline:
             os.kill(guarded, 0)

@@ -13,7 +13,6 @@ import os
 import pickle
 import shutil
 import struct
-import tempfile
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -138,8 +137,9 @@ def is_usable(folder: str) -> bool:
 
 def is_on_own_disk(folder: str) -> bool:
     """Whether it is sure to be this host's alone."""
-    own = (path for path in map(Path, ("/", "/dev/shm", tempfile.gettempdir())) if path.exists())
-    return Path(folder).stat().st_dev in {path.stat().st_dev for path in own}
+    path = Path(folder).resolve()
+    temporary = any(map(path.is_relative_to, ("/tmp", "/var/tmp", "/dev/shm")))
+    return temporary or path.stat().st_dev == Path("/").stat().st_dev
 
 
 def usage(folder: str) -> tuple[int, int, int]:

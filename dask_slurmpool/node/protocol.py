@@ -3,6 +3,7 @@
 To the agent:    start (workers, scheduler, probe), stop (name), flush, list
 To the driver:   ready, threaded (module), notice (text), output (name, text),
                  died (name, address, suspects), ended (name, error, retryable), flushed,
+                 ending (it takes no more messages),
                  running (tasks: the keys that each live worker is running, by its name)
 """
 

@@ -45,6 +45,8 @@ def recover(
         yield from _follow_loss(loss, state.connectivity, now)
     yield from map(StartEarlyAgents, state.ready.keys() - state.early_agents)
     yield from map(RetimeAgents, state.retimed)
+    if state.ending:
+        yield Drain(tuple(state.ending), at_once=True)
     yield from map(StopWorker, state.drained)
     for held in holdings.held:
         if now >= held.ends_at or not held.nodes:

@@ -60,7 +60,7 @@ class Margins:
         return max(at, held.ends_at - 0.6 * held.walltime)
 
     def stage(self, held: Held, now: float) -> Stage:
-        if now >= self.drain_at(held):
+        if held.has_notice or now >= self.drain_at(held):
             return Stage.CLOSING
         return max(held.stage, Stage.ENDING if now >= self.renew_at(held) else Stage.OPEN)
 
@@ -76,14 +76,16 @@ def review_walltimes(
     state: PoolState, seen: Observation, margins: Margins, now: float
 ) -> Iterator[Action]:
     ledger = state.ledger
-    limited = [held for held in ledger.holdings().held if held.walltime < math.inf]
+    limited = [
+        held for held in ledger.holdings().held if held.walltime < math.inf or held.has_notice
+    ]
     # With no successor to come, a task may as well try.
     refusals = {h.id: margins.refused(h, now) for h in limited} if state.config.renew else {}
     for held in limited:
         stage, refused = margins.stage(held, now), refusals.get(held.id, frozenset())
         if refused != held.refuses:
             yield Refuse(held.id, refused)
-        nodes = ledger.nodes_of(held.id) if refused or stage > held.stage else []
+        nodes = ledger.nodes_of(held.id) if refused or stage == Stage.CLOSING else []
         kinds = {kind for node in nodes for kind, _ in node.census}
         if stage < Stage.CLOSING:
             kinds = {
@@ -97,7 +99,7 @@ def review_walltimes(
         for node in nodes:
             # Those that drain already are told again, since it has become urgent.
             if names := _workers(node, kinds, also_draining=stage == Stage.CLOSING > held.stage):
-                yield Drain(names)
+                yield Drain(names, at_once=held.has_notice)
 
 
 def _is_out_of_time(

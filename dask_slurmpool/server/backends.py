@@ -12,7 +12,7 @@ from ..launch.agents import Agents
 from ..launch.launchers import Launchers, LocalLauncher, SrunLauncher, SshLauncher
 from ..launch.logs import Logs
 from ..model.driver import Driver
-from ..model.events import Post
+from ..model.events import JobGotNotice, Post
 from ..model.tunables import CLOSE_TIMEOUT, RETRANSMIT_DELAY
 from ..settings.cluster import Settings
 from ..shell.base import Shell
@@ -52,7 +52,7 @@ class Backends:
 
     @classmethod
     def of(cls, settings: Settings, security: Security, driver: Driver, post: Post) -> "Backends":
-        leases = LeaseServer(settings.lease_timeout)
+        leases = LeaseServer(settings.lease_timeout, lambda number: post(JobGotNotice(number)))
         site, launchers, login = _site_and_launchers(settings, leases)
         logs = Logs(settings.log_directory, settings.pool_name)
         keys = pack(security, "worker")

@@ -87,12 +87,8 @@ class Executor:
                 state.retimed.remove(allocation)
             case actions.StartWorkers():
                 self._start_workers(action, now)
-            case actions.Drain(names, at_once):
-                for node, worker in list(filter(None, map(ledger.find, names))):
-                    held = ledger.held(node.allocation)
-                    deadline = now if held.stage == Stage.CLOSING else self.margins.drain_at(held)
-                    work.drain(worker.name, at_once, deadline)
-                ledger.move(names, "stopping" if at_once else "draining", now)
+            case actions.Drain():
+                self._drain(action, now)
             case actions.StopWorker():
                 self._stop_worker(action, now)
             case actions.RemoveWorkers(names, cause):
@@ -156,6 +152,21 @@ class Executor:
         except Exception:
             ledger.unbook(worker.name for worker in workers)
             raise
+
+    def _drain(self, action: actions.Drain, now: float) -> None:
+        ledger, ending = self._ledger, self._state.ending
+        for node, worker in list(filter(None, map(ledger.find, action.workers))):
+            held = ledger.held(node.allocation)
+            if held.has_notice:
+                self._work.explain([worker.name], f"Job {held.job_id} ended")
+            elif worker.name in ending:
+                self._work.explain([worker.name], f"The agent on {node.name} ended")
+            urgent = held.stage == Stage.CLOSING or worker.name in ending
+            self._work.drain(
+                worker.name, action.at_once, now if urgent else self.margins.drain_at(held)
+            )
+        ledger.move(action.workers, "stopping" if action.at_once else "draining", now)
+        ending.difference_update(action.workers)
 
     def _stop_worker(self, action: actions.StopWorker, now: float) -> None:
         if found := self._ledger.find(action.worker):

@@ -317,7 +317,7 @@ class JobManager:
             if job_id not in known and status.phase != "ended":
                 self._unknown.setdefault(job_id, _now())
         for job_id, allocation in known.items():
-            if job := self._jobs.get(allocation):
+            if (job := self._jobs.get(allocation)) and not self._is_saving(job):
                 self._apply(job, steps.after_query(job, statuses.get(job_id), asked_at))
 
     async def _describe(self, job: Job) -> None:
@@ -386,6 +386,11 @@ class JobManager:
     def _cancel_times(self) -> dict[int, float]:
         states = ((job.allocation, job.state) for job in self._in(Cancelling))
         return {n: steps.cancel_at(state) for n, state in states if isinstance(state, Cancelling)}
+
+    def _is_saving(self, job: Job) -> bool:
+        """Slurm may call a job ended while its workers use the notice. Its lease tells the end."""
+        lease, state = self._leases.get(job.allocation), job.state
+        return bool(lease and lease.has_notice and isinstance(state, Running) and not state.lost)
 
     def _close_lease(self, allocation: int) -> None:
         if lease := self._leases.pop(allocation, None):

@@ -44,6 +44,8 @@ class Lease:
         self.token = f"lease-{secrets.token_hex(8)}"  # the debug log knows it by this form
         self.taken = asyncio.Event()
         self.route = ""  # the driver's address, as the first node to connect knows it
+        self.has_notice = False  # whether Slurm has begun to end the job that it is in
+        self.dropped = asyncio.Event()
         self._server, self._on_drop, self._on_take = server, on_drop, on_take
         self._place = place
         self._holders: dict[str, asyncio.StreamWriter] = {}
@@ -93,9 +95,13 @@ class Lease:
         self._on_take()
         silent = False
         try:
-            await reader.read(1)
+            while await reader.read(1) == program.NOTICE:
+                if not self.has_notice and isinstance(self._place, int):
+                    self.has_notice = True
+                    self._server.on_notice(self._place)
         except OSError as error:
             silent = not isinstance(error, ConnectionError)
+        self.dropped.set()
         if self._holders.pop(node, None):
             self._on_drop(node, silent)
 
@@ -103,7 +109,9 @@ class Lease:
 class LeaseServer:
     """Listens for the holders of all the pool's leases."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, on_notice: Callable[[int], None] = lambda _: None) -> None:
+        """`on_notice` is given each allocation that Slurm has begun to end."""
+        self.on_notice = on_notice
         self.routes: list[str] = []  # the driver's addresses, the last to work first
         self.port = 0
         self.leases: dict[str, Lease] = {}

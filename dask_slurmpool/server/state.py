@@ -86,6 +86,8 @@ class StateUpdater:
             case events.JobRetimed(allocation, ends_at):
                 ledger.amend(allocation, ends_at=ends_at, stage=Stage.OPEN)
                 state.retimed.add(allocation)
+            case events.JobGotNotice(allocation):
+                self._got_notice(allocation)
             case events.JobEnded():
                 self._job_ended(event, now)
             case events.JobFailed():
@@ -118,6 +120,13 @@ class StateUpdater:
                 self._journal.warn(why)
             case events.WorkerRemoved(name, fault):
                 self.remove_workers([name], fault, now)
+            case events.AgentEnding(key, names) if key in ledger.nodes:
+                state.ending.update(names)
+                if not (held := ledger.held(key.allocation)).has_notice:
+                    text = (
+                        f"The agent on {key.name} (job {held.job_id}) was cut off or told to end."
+                    )
+                    self._journal.note(f"{text} Its workers save what they can.", logging.WARNING)
             case events.AgentEnded(key) if key in ledger.nodes:
                 self._agent_ended(event, now)
             case events.DataLost(text):
@@ -222,6 +231,12 @@ class StateUpdater:
         elif known := self._state.kinds[kind.name].offer:
             self._state.amend_kind(kind.name, offer=after_grant(known, request, node))
 
+    def _got_notice(self, allocation: int) -> None:
+        if isinstance(held := self._ledger.allocations[allocation], Held) and not held.has_notice:
+            self._ledger.amend(allocation, has_notice=True, stage=Stage.FULL)
+            text = f"Job {held.job_id} was preempted or cancelled. Its workers save what they can."
+            self._journal.note(text, logging.WARNING)
+
     def _job_ended(self, event: events.JobEnded, now: float) -> None:
         state, allocation = self._state, self._ledger.allocations[event.allocation]
         nodes = self._ledger.nodes_of(allocation.id)
@@ -308,5 +323,6 @@ _OF_AN_ALLOCATION = (
     events.JobRefused,
     events.JobGranted,
     events.JobRetimed,
+    events.JobGotNotice,
     events.JobEnded,
 )

@@ -17,6 +17,7 @@ class HeldLease(Protocol):
 
     taken: asyncio.Event
     route: str
+    dropped: asyncio.Event
 
     def script(self) -> str: ...
 
@@ -31,3 +32,17 @@ class Leases(Protocol):
     port: int
 
     def grant(self, on_drop: OnDrop, *, place: Place = None) -> HeldLease: ...
+
+
+def outlasting_notice(lease: str) -> str:
+    """Bash that holds a job's lease through Slurm's SIGTERM, and has it tell the server of that.
+
+    Slurm signals only the shell. The job then lives on for `GraceTime` or `KillWait`.
+    """
+    return f"""\
+trap '' USR1
+trap 'kill -USR1 -- -$$' TERM
+(trap '' TERM
+{lease}) &
+while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done
+(exit $status)"""

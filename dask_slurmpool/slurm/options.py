@@ -8,6 +8,7 @@ from ..model import hostlists
 from ..model.ledger import Request
 from ..settings import directives
 from ..settings.cluster import Settings
+from ..shell.leases import outlasting_notice
 from .site import NotSubmitted
 
 MemoryOption = Literal["mem", "mem-per-cpu"] | None
@@ -63,7 +64,7 @@ def batch_options(settings: Settings) -> dict[str, str | None]:
 
 
 def batch_script(lease: str) -> str:
-    return f"#!/bin/bash\n{lease}\n"
+    return f"#!/bin/bash\n{outlasting_notice(lease)}\n"
 
 
 def objects_to_memory(error: NotSubmitted) -> bool:

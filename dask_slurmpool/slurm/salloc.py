@@ -18,6 +18,7 @@ from ..model.jobs import Progress
 from ..model.tunables import COMMAND_TIMEOUT, SALLOC_THREADS, SALLOCS_SHARE, TIDY_END
 from ..settings.cluster import Settings
 from ..shell.base import Process, copy_lines
+from ..shell.leases import outlasting_notice
 from ..shell.local import LocalProcess
 from .refusals import failed_submission
 from .site import Unavailable
@@ -39,7 +40,7 @@ def lease_step(lease: str, nodes: int, settings: Settings) -> list[str]:
         *(f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--job-name=lease"),
         *("--overlap", "--mem=0", "--gres=none", "--mpi=none", "--input=none", "--export=ALL"),
         *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
-        *("bash", "-c", f"{lease}\n{exit_unless_lost}\n{cancel}"),
+        *("bash", "-c", f"{outlasting_notice(lease)}\n{exit_unless_lost}\n{cancel}"),
     ]
 
 

@@ -43,6 +43,8 @@ class Leases:
 
 
 class Lease:
+    has_notice = False
+
     def __init__(self, leases, token, on_drop, on_take, place):
         self.leases, self.token, self.on_drop, self.on_take = leases, token, on_drop, on_take
         self.place, self.job, self.taken = place, None, asyncio.Event()

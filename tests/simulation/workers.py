@@ -166,6 +166,9 @@ class Work:
             self.disconnect(name)
             self._tell(events.WorkerDrained(name))
 
+    def explain(self, names, cause):
+        pass
+
     def refuse(self, names, functions):
         self.refused |= dict.fromkeys(names, functions)
 

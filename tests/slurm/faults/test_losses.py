@@ -67,7 +67,8 @@ def test_a_job_that_is_cancelled_from_outside_is_replaced(strict, node, submit):
     sh("scancel", live_jobs()[0].id)
     replaced(cluster, before, 20)
     finish(total)
-    assert told(cluster, "Dask recomputes results")
+    assert told(cluster, "was preempted or cancelled")
+    assert not told(cluster, "Dask recomputes results")
     assert not told(cluster, "Using srun")
 
 
@@ -153,14 +154,14 @@ def test_while_the_controller_is_down_nothing_is_torn_down_or_doubled(strict):
 
 
 def test_each_loss_is_reported(make):
-    cluster, client = make(n_workers=1)
+    cluster, client = make(n_workers=1, park_directory=False)
     held = client.map(abs, [-1, -2])
     for number in range(1, 5):
         wait(client.submit(sum, held, pure=False))
         eventually(lambda: sum(map(len, client.has_what().values())) == 2)
         (job,) = live_jobs()
         sh("scancel", job.id)
-        text = f"Job {job.id} ended while its workers held 2 results."
+        text = f"Job {job.id} ended while its workers held 2 results ('abs-"
         eventually(partial(told, cluster, text), what=lambda: cluster.ledger)
         assert sum("held 2 results" in entry.text for entry in cluster.ledger.events) == number
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,8 +13,8 @@ import numpy as np
 import pytest
 import xarray as xr
 from distributed import Event, get_worker, wait
-from docker_slurm import mounted
-from support import IMAGES, eventually, live_jobs, sh, told
+from docker_slurm import as_root, grace_time, mounted
+from support import IMAGES, eventually, live_jobs, nodes, running, sh, told
 
 from dask_slurmpool import NoRoomError
 
@@ -22,11 +23,17 @@ NO_SUCCESSOR = {"walltime": "1:00", "job_extra_directives": ["--dependency=singl
 MIB = 2**20
 
 
-def logged(label, seconds=0, *inputs):
-    """Returns one more than its inputs add up to."""
-    get_worker().log_event("began", label)
-    time.sleep(seconds)
-    return 1 + sum(inputs)
+def _logged():
+    def logged(label, seconds=0, *inputs):
+        """Returns one more than its inputs add up to. Nested, so that images get it whole."""
+        get_worker().log_event("began", label)
+        time.sleep(seconds)
+        return 1 + sum(inputs)
+
+    return logged
+
+
+logged = _logged()
 
 
 def began(client):
@@ -49,26 +56,24 @@ def chain(client, steps, seconds):
     return client.compute(result)
 
 
-def together(*stories):
-    """Each has a walltime or more to wait for."""
-    with ThreadPoolExecutor(len(stories)) as threads:
-        for story in [threads.submit(story) for story in stories]:
+def together(pools):
+    """Each story has a walltime or more to wait for, on its own cluster and client."""
+    with ThreadPoolExecutor(len(pools)) as threads:
+        for story in [threads.submit(story, *pool) for story, pool in pools.items()]:
             story.result()
 
 
 @pytest.mark.timeout(300)
 def test_what_a_walltime_finds_in_memory_is_kept(make):
-    def no_task_runs_twice_across_a_gap():
-        cluster, client = make(n_workers=2, **NO_SUCCESSOR)
-        scattered = client.scatter({"key": "value"})
+    def no_task_runs_twice_across_a_gap(cluster, client):
+        scattered = client.scatter("kept")
         assert client.gather(client.map(logged, range(48), seconds=2.5)) == [1] * 48
         assert began(client) == list(range(48))
-        assert scattered.result() == {"key": "value"}
+        assert scattered.result() == "kept"
         assert len(jobs_ever(cluster)) >= 2
         assert "TIMEOUT" not in jobs_ever(cluster)
 
-    def an_idle_notebook_takes_no_second_job():
-        cluster, client = make(walltime="1:00")
+    def an_idle_notebook_takes_no_second_job(cluster, client):
         cluster.adapt(maximum=2)
         results = client.map(logged, "ab")
         assert client.gather(results) == [1, 1]
@@ -79,8 +84,7 @@ def test_what_a_walltime_finds_in_memory_is_kept(make):
         assert client.submit(sum, results).result() == 2
         assert began(client) == ["a", "b"]
 
-    def data_is_saved_beside_a_task_that_is_cut_off():
-        cluster, client = make(n_workers=1, walltime="1:00")
+    def data_is_saved_beside_a_task_that_is_cut_off(cluster, client):
         scattered, finished = client.scatter("kept"), client.submit(logged, "once")
         wait(finished)
         endless = client.submit(time.sleep, 999)
@@ -88,14 +92,13 @@ def test_what_a_walltime_finds_in_memory_is_kept(make):
         assert (scattered.result(), finished.result(), began(client)) == ("kept", 1, ["once"])
         assert not endless.done()
 
-    def short_tasks_go_on_while_a_long_one_waits_for_the_next_job():
+    def short_tasks_go_on_while_a_long_one_waits_for_the_next_job(cluster, client):
         def long(label):
             return logged(label, 16), os.environ["SLURM_JOB_ID"]
 
         def short(_):
             return time.sleep(0.5) or os.environ["SLURM_JOB_ID"]
 
-        cluster, client = make(n_workers=1, **NO_SUCCESSOR)
         _, first = client.submit(long, "first").result()
 
         def left():
@@ -109,21 +112,25 @@ def test_what_a_walltime_finds_in_memory_is_kept(make):
         assert late.result()[1] != first
         assert began(client) == ["first", "late"]
 
-    def the_users_own_job_is_drained_like_any_other():
-        options = "--parsable", "--time=1", "--mem=2G", "--output=/dev/null", "--wrap=sleep 65"
-        own = sh("sbatch", *options)
-        _, client = make(n_workers=1, job_id=own, **NO_SUCCESSOR)
+    def the_users_own_job_is_drained_like_any_other(cluster, client):
         scattered = client.scatter("kept")
         assert chain(client, 30, 2).result() == 30
         assert (scattered.result(), began(client)) == ("kept", list(range(30)))
         eventually(lambda: own not in [job.id for job in live_jobs()])
 
+    own = sh("sbatch", "--parsable", "--time=1", "--mem=2G", "-o", "/dev/null", "--wrap=sleep 65")
     together(
-        no_task_runs_twice_across_a_gap,
-        an_idle_notebook_takes_no_second_job,
-        data_is_saved_beside_a_task_that_is_cut_off,
-        short_tasks_go_on_while_a_long_one_waits_for_the_next_job,
-        the_users_own_job_is_drained_like_any_other,
+        {
+            no_task_runs_twice_across_a_gap: make(n_workers=2, **NO_SUCCESSOR),
+            an_idle_notebook_takes_no_second_job: make(walltime="1:00"),
+            data_is_saved_beside_a_task_that_is_cut_off: make(n_workers=1, walltime="1:00"),
+            short_tasks_go_on_while_a_long_one_waits_for_the_next_job: make(
+                n_workers=1, **NO_SUCCESSOR
+            ),
+            the_users_own_job_is_drained_like_any_other: make(
+                n_workers=1, job_id=own, **NO_SUCCESSOR
+            ),
+        }
     )
 
 
@@ -204,8 +211,51 @@ def test_one_result_on_an_adaptive_gpu_worker_does_not_keep_its_node(make):
     assert client.submit(str.upper, result).result() in ("NODE02", "NODE03")
 
 
+@pytest.mark.parametrize(
+    ("grace", "way"),
+    [
+        (10, {"exclusive": True}),
+        (10, {"submit": "sbatch", "launcher": "srun"}),
+        (0, {"submit": "sbatch", "exclusive": True, "image": f"{IMAGES}/worker.sif"}),
+    ],
+    ids=["grace time", "grace time and sbatch", "no grace time"],
+)
+def test_a_preempted_job_uses_slurms_notice_to_save_its_data(make, grace, way):
+    with grace_time("shared", grace):
+        cluster, client = make(n_workers=2, **way)
+        cluster.wait_for_workers(2)
+        scattered, results = client.scatter(np.arange(10**6)), client.map(logged, range(8))
+        wait(results)
+
+        def program(first_job):
+            get_worker().log_event("program", "began")
+            subprocess.run(
+                ["sleep", str(999 * (os.environ["SLURM_JOB_ID"] == first_job))], check=True
+            )
+
+        (job,) = live_jobs()
+        unfinished = client.submit(program, job.id)
+        eventually(lambda: client.get_events("program"))
+        sh("srun", "--partition=urgent", "--exclusive", f"--nodelist={job.nodes}", "true")
+        assert unfinished.result(60) is None
+        assert client.submit(sum, results).result() == 8
+        assert (scattered.result().sum(), began(client)) == (sum(range(10**6)), list(range(8)))
+        assert told(cluster, "Its workers save what they can")
+
+
+def test_workers_save_their_data_when_their_login_is_cut(make):
+    cluster, client = make(n_workers=2, exclusive=True)
+    scattered, (node,) = client.scatter("kept"), nodes(cluster)
+    cluster.wait_for_workers(2)
+    before = running(cluster)
+    as_root(node, "kill $(pgrep --uid user ^sshd)")
+    eventually(lambda: len(running(cluster) - before) == 2, what=lambda: cluster.ledger)
+    assert client.submit(str.upper, scattered).result() == "KEPT"
+    assert told(cluster, "was cut off")
+
+
 def test_work_that_is_cancelled_again_and_again_fails_with_the_cause(make):
-    cluster, client = make(n_workers=1, submit="sbatch")
+    cluster, client = make(n_workers=1)
     started = Event()
     task = client.submit(lambda: started.set() or time.sleep(999), key="hopeless")
 
@@ -216,7 +266,7 @@ def test_work_that_is_cancelled_again_and_again_fails_with_the_cause(make):
         assert not task.done()
         eventually(lambda: started.is_set() and is_executing())
         started.clear()
-        sh("scancel", "--signal=KILL", *(job.id for job in live_jobs()))
+        sh("scancel", *(job.id for job in live_jobs()))
     with pytest.raises(NoRoomError, match=r"'hopeless' was lost with 10 allocations.*`queue`"):
         task.result(30)
 
@@ -224,14 +274,12 @@ def test_work_that_is_cancelled_again_and_again_fails_with_the_cause(make):
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_work_that_is_longer_than_many_walltimes_finishes_or_says_why_not(make):
-    def five_minutes_of_dependent_tasks_under_a_limit_of_one_job():
-        cluster, client = make(n_workers=1, walltime="1:00", account="limited")
+    def five_minutes_of_dependent_tasks_under_a_limit_of_one_job(cluster, client):
         assert chain(client, 60, 5).result() == 60
         assert began(client) == list(range(60))
         assert len(jobs_ever(cluster)) >= 6
 
-    def the_same_with_parking_off():
-        _, client = make(n_workers=1, park_directory=False, **NO_SUCCESSOR)
+    def the_same_with_parking_off(cluster, client):
         with pytest.raises(NoRoomError, match="could not be parked: park_directory=False"):
             chain(client, 60, 5).result()
         assert began(client).count(0) <= 5
@@ -241,19 +289,21 @@ def test_work_that_is_longer_than_many_walltimes_finishes_or_says_why_not(make):
         slow = array.map_blocks(lambda x: time.sleep(seconds) or x, dtype=int, meta=array._meta)
         return client.compute(slow.rechunk((40, 1), method="p2p").sum())
 
-    def a_shuffle_that_no_walltime_is_enough_for():
-        _, client = make(n_workers=1, walltime="1:00")
+    def a_shuffle_that_no_walltime_is_enough_for(cluster, client):
         with pytest.raises(NoRoomError, match=r"3 allocations.*P2P shuffle.*Raise `walltime`"):
             shuffle(client, 3).result()
 
-    def a_shuffle_that_a_walltime_interrupts():
-        _, client = make(n_workers=1, **NO_SUCCESSOR)
+    def a_shuffle_that_a_walltime_interrupts(cluster, client):
         wait(client.map(logged, range(35), seconds=1))
         assert shuffle(client, 0.7).result() == sum(range(1600))
 
     together(
-        five_minutes_of_dependent_tasks_under_a_limit_of_one_job,
-        the_same_with_parking_off,
-        a_shuffle_that_no_walltime_is_enough_for,
-        a_shuffle_that_a_walltime_interrupts,
+        {
+            five_minutes_of_dependent_tasks_under_a_limit_of_one_job: make(
+                n_workers=1, walltime="1:00", account="limited"
+            ),
+            the_same_with_parking_off: make(n_workers=1, park_directory=False, **NO_SUCCESSOR),
+            a_shuffle_that_no_walltime_is_enough_for: make(n_workers=1, walltime="1:00"),
+            a_shuffle_that_a_walltime_interrupts: make(n_workers=1, **NO_SUCCESSOR),
+        }
     )
