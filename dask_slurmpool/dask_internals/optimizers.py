@@ -40,6 +40,7 @@ _replaced: dict[str, Any] = {}  # methods of `Bag`
 def protect(resources: Iterable[str]) -> None:
     """Make annotations that name these resources survive optimisation and conversion."""
     _offered.update(resources)
+    receive()
     # Collections look their optimiser up through this. Wrapping the settings instead would miss
     # an optimiser that the user sets later.
     GlobalMethod.__get__ = _lookup  # type: ignore[method-assign]
