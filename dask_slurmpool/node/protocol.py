@@ -7,6 +7,7 @@ To the driver:   ready, threaded (module), notice (text), output (name, text),
                  borrow (name, least, most, tasks, stuck), repay (name, loan),
                  used (kinds: what each one's workers have used since the last such message),
                  flushed, checked (outdated),
+                 ending (it takes no more messages),
                  running (tasks: the keys that each live worker is running, by its name)
 """
 
@@ -68,7 +69,8 @@ class Booking(TypedDict):
 
     name: str
     threads: int
-    memory: int
+    memory: int  # that Dask spills and pauses by
+    allowed: int  # with its tasks' processes
     resources: dict[str, float]
     cores: list[int]
     gpus: list[int]
