@@ -21,7 +21,7 @@ PARTS = {
         "transition transitions workers "
         "add_replica bulk_schedule_unrunnable_after_adding_worker client_desires_keys gather "
         "gather_on_worker get_who_has is_rootish new_task remove_replica stream_handlers "
-        "update_data valid_workers worker_plugins worker_send"
+        "stimulus_queue_slots_maybe_opened update_data valid_workers worker_plugins worker_send"
     ),
     "distributed.scheduler:TaskState": (
         "actor dependencies dependents get_nbytes host_restrictions key loose_restrictions prefix "

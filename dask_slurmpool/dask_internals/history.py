@@ -60,7 +60,8 @@ class History(SchedulerPlugin):
         for name in self._undone.keys() & self._ended.keys():
             at_walltime = self._ended.pop(name)[1]
             for task in self._undone.pop(name)[1]:
-                if known.get(task.key) is task:
+                # `Blame` counts the running tasks that walltimes cut off.
+                if known.get(task.key) is task and (task.key in self._costs or not at_walltime):
                     losses = self._losses[task] = self._losses.get(task, Losses()).plus(at_walltime)
                     if losses.too_many:
                         stuck[task], worst = self._losses.pop(task), losses

@@ -42,6 +42,7 @@ class Refusals:
             if (task := scheduler.tasks.get(key)) and task.prefix.name in self._refusing:
                 self._sent_back.add(task)
             reschedule(key=key, worker=worker, stimulus_id=stimulus_id)
+            scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
 
         scheduler.valid_workers, scheduler.is_rootish = valid_workers_with_time, may_queue  # type: ignore[method-assign, assignment]
         scheduler.stream_handlers["reschedule"] = sent_back

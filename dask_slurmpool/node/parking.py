@@ -30,6 +30,8 @@ _ALIGNMENT = 16
 _PIECE = 2**18
 
 Span = tuple[int, int, int]  # a record's offset, length and CRC-32
+# Of writing a record: where it is; or its size, if it did not fit; or why there is no record.
+Outcome = Span | int | str
 Parts = Sequence[bytes | memoryview]
 
 
@@ -54,13 +56,9 @@ def decode(record: memoryview) -> tuple[dict[str, Any], list[memoryview]]:
     return pickle.loads(parts[0]), parts[1:]
 
 
-def write(path: str, records: Iterable[Parts | str], limit: float) -> list[Span | int | str]:
-    """Write one file, whole or not at all, of no more than `limit` bytes of records.
-
-    For each record, returns where it is; or its size, if it did not fit; or the text that stood
-    in its place.
-    """
-    outcomes: list[Span | int | str] = []
+def write(path: str, records: Iterable[Parts | str], limit: float) -> list[Outcome]:
+    """Write one file, whole or not at all, of no more than `limit` bytes of records."""
+    outcomes: list[Outcome] = []
     unfinished = Path(f"{path}.part")
     try:
         with open(unfinished, "xb", _PIECE, opener=_open_private) as file:
@@ -114,7 +112,7 @@ def _pieces(whole: memoryview) -> Iterator[memoryview]:
     return (whole[start : start + _PIECE] for start in range(0, len(whole), _PIECE))
 
 
-def copy(source: str, spans: Iterable[Span], target: str) -> list[Span | int | str]:
+def copy(source: str, spans: Iterable[Span], target: str) -> list[Outcome]:
     """Write some of a file's records to a new one."""
     records = ("damaged" if record is None else [record] for record in read(source, spans))
     return write(target, records, float("inf"))

@@ -13,6 +13,7 @@ from unittest import mock
 import dask.array as da
 import distributed.nanny
 import distributed.protocol.core
+import distributed.worker
 import pytest
 from dask_jobqueue import JobQueueCluster
 from distributed import (
@@ -34,9 +35,13 @@ from distributed.protocol.serialize import ToPickle
 
 from dask_slurmpool import SlurmCluster
 from dask_slurmpool.dask_internals.demand import awaited_by_tasks
+from dask_slurmpool.dask_internals.history import History
 from dask_slurmpool.dask_internals.holds import Holds, fail
+from dask_slurmpool.dask_internals.parking.replicas import File, ParkedReplicas
 from dask_slurmpool.dask_internals.patches import extend_tcp_timeout, extend_tcp_timeouts
+from dask_slurmpool.dask_internals.refusals import Refusals
 from dask_slurmpool.node.keys import hardened
+from dask_slurmpool.node.plugin import PoolPlugin
 from dask_slurmpool.server.keys import make_keys
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -323,3 +328,68 @@ async def test_a_task_can_be_held_even_in_the_queue_and_let_go_again(dask_):
     assert held.state == "no-worker"
     holds.release(held, "test")
     await wait(tasks)
+
+
+async def test_a_lost_workers_replica_goes_through_a_method_that_can_supply_another(dask_):
+    scheduler, worker, client = dask_
+    replicas = ParkedReplicas(scheduler)
+    data = await client.scatter("value")
+    replicas.files[1] = File(None, 16)
+    replicas.expect([data.key], 1)
+    replicas.settle(data.key, 1, (0, 16, 0))
+    await scheduler.remove_worker(worker.address, stimulus_id="test")
+    assert (scheduler.tasks[data.key].state, replicas.is_only_parked(data.key)) == ("memory", True)
+    assert await client.who_has([data]) == {data.key: ()}
+    scheduler.validate_state()
+
+
+async def test_a_worker_fetches_every_input_through_one_function(dask_, monkeypatch):
+    scheduler, worker, client = dask_
+    data, asked = await client.scatter("real"), []
+
+    async def get_data(rpc, keys, worker, **more):
+        asked.append(worker)
+        return {"status": "OK", "data": dict.fromkeys(keys, "other")}
+
+    monkeypatch.setattr(distributed.worker, "get_data_from_worker", get_data)
+    async with Worker(scheduler.address, **LOOPBACK) as second:
+        task = client.submit(str.upper, data, workers=second.address)
+        await wait(task)
+        assert (second.data[task.key], asked) == ("OTHER", [worker.address])
+
+
+async def test_a_worker_can_refuse_a_functions_tasks_and_the_scheduler_then_keeps_them(
+    dask_, monkeypatch
+):
+    scheduler, worker, client = dask_
+    monkeypatch.setattr(
+        distributed.worker, "get_data_from_worker", distributed.worker.get_data_from_worker
+    )
+    await worker.plugin_add(PoolPlugin())
+    refusals = Refusals(scheduler)
+    refusals.refuse(["a"], frozenset(["abs"]))
+    refused = client.map(abs, range(-9, 0))  # enough for Dask's queue
+    assert await client.submit(str, 1) == "1"
+    await until(lambda: len(scheduler.unrunnable) == 9)
+    refusals.refuse(["a"], frozenset())
+    assert await client.gather(refused) == list(range(9, 0, -1))
+
+
+async def test_what_a_removal_undoes_is_redone_under_its_stimulus(dask_):
+    scheduler, worker, client = dask_
+    history = History(scheduler)
+    last = client.submit(abs, client.submit(abs, -1, key="first"), key="last")
+    errors = []
+    for number in range(3):
+        await wait(last)
+        (state,) = scheduler.workers.values()
+        history.left(state, f"test-{number}")
+        history.ended([state.name], at_walltime=True)
+        await scheduler.remove_worker(state.address, stimulus_id=f"test-{number}", expected=True)
+        await worker.close()
+        errors.append([sorted(task.key for task in tasks) for tasks, _ in history.repeating("")])
+        await until(lambda: last.status == "lost")
+        worker = await Worker(scheduler.address, name=f"w{number}", **LOOPBACK)
+    await worker.close()
+    assert errors == [[], [], [["first", "last"]]]
+    assert history.cost_of("last") >= history.cost_of("first") > 0

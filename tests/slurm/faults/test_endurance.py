@@ -5,34 +5,39 @@ import gc
 import logging
 import os
 import random
+import resource
 import socket
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import dask
 import dask.array as da
+import numpy as np
 import psutil
 import pytest
 from docker_slurm import as_root
 from support import eventually, live_jobs, nodes, sh
 
-from dask_slurmpool import SlurmCluster
+from dask_slurmpool import NoRoomError, SlurmCluster
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
 
-def test_no_series_of_faults_and_scales_gives_a_wrong_result_a_hang_or_a_leak(make):
+@pytest.mark.timeout(3600)
+def test_no_series_of_faults_and_scales_gives_a_wrong_result_a_hang_or_a_leak(make, folder):
     kinds = {"a": {"cores": 4, "threads": 1, "memory": "1GiB"}, "b": {"cores": 6, "memory": "9GiB"}}
     # Killing a worker is blamed on its task, rightly, and may strike one task again and again.
     with dask.config.set({"distributed.scheduler.allowed-failures": 50}):
-        cluster, client = make(kinds=kinds, idle_timeout=2)
+        cluster, client = make(kinds=kinds, idle_timeout=2, park_directory=folder)
     draw, results, over = random.Random(0), [], threading.Event()
+    kept = deque(maxlen=20)  # results that live through many faults
 
     def compute():
         while not over.is_set():
-            size = 10 + len(results)
+            size = 10 + len(results) % 40
             with cluster.on("a"):
                 array = da.arange(size * size, chunks=size).map_blocks(
                     lambda x: time.sleep(0.02) or x, dtype=int
@@ -40,13 +45,44 @@ def test_no_series_of_faults_and_scales_gives_a_wrong_result_a_hang_or_a_leak(ma
                 array = array.reshape(size, size).rechunk((size, 4), method="p2p")
             with cluster.on("b"):
                 total = client.compute((array * 2).sum())
-            results.append(total.result() == size**2 * (size**2 - 1))
+            try:
+                right = total.result() == size**2 * (size**2 - 1)
+            except NoRoomError as error:  # faults can come faster than a shuffle finishes
+                assert "got further" in str(error)
+                continue
+            with cluster.on("a"):
+                kept.append((size, client.submit(np.arange, size * 100)))
+            number, old = kept[len(kept) // 2]
+            results.append(
+                right and client.submit(np.sum, old).result() == sum(range(number * 100))
+            )
+            results.append(kept[0][1].result().tolist() == list(range(kept[0][0] * 100)))
 
     def kill(which):
         if workers := list(cluster.scheduler.workers):
             pids = client.run(which, workers=[draw.choice(workers)], on_error="ignore")
             for host, pid in pids.values():
                 as_root(host, f"kill -KILL {pid} || true")
+
+    def gap():
+        for kind in "ab":
+            cluster.scale(0, kind=kind)
+        eventually(lambda: not cluster.ledger.workers, 60, lambda: cluster.ledger)
+        cluster.adapt(maximum=6)
+
+    def fill_disk():
+        """No file that these workers write can grow, as under a full quota."""
+        limit = resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY)
+        client.run(resource.setrlimit, *limit, on_error="ignore")
+
+    def damage(how):
+        with contextlib.suppress(FileNotFoundError):
+            how(draw.choice(sorted(folder.glob("*/*"))))
+
+    def change_a_byte(path):
+        with path.open("r+b") as file:
+            file.seek(draw.randrange(1 + path.stat().st_size))
+            file.write(b"?")
 
     offered = {}
     for line in sh("sinfo", "--noheader", "--Node", "--format=%N %c %m").splitlines():
@@ -66,6 +102,10 @@ def test_no_series_of_faults_and_scales_gives_a_wrong_result_a_hang_or_a_leak(ma
         }
 
     faults = [
+        gap,
+        fill_disk,
+        lambda: damage(change_a_byte),
+        lambda: damage(Path.unlink),
         lambda: cluster.scale(draw.randint(0, 8), kind="a"),
         lambda: cluster.scale(draw.randint(1, 8), kind="a"),
         lambda: cluster.scale(draw.randint(1, 3), kind="b"),
@@ -81,10 +121,10 @@ def test_no_series_of_faults_and_scales_gives_a_wrong_result_a_hang_or_a_leak(ma
     with ThreadPoolExecutor(1) as thread:
         computing = thread.submit(compute)
         try:
-            for _ in range(200):
+            for _ in range(1000):
                 with contextlib.suppress(IndexError):  # just now there is nothing to strike
                     draw.choice(faults)()
-                time.sleep(draw.uniform(0, 1.5))  # the spacing of faults is part of the input
+                time.sleep(draw.uniform(0, 1))  # the spacing of faults is part of the input
                 # The scheduler lists a killed worker for a moment, beside its replacement.
                 eventually(lambda: not overbooked(), 10, overbooked)
                 assert not computing.done(), computing.result()
@@ -97,6 +137,9 @@ def test_no_series_of_faults_and_scales_gives_a_wrong_result_a_hang_or_a_leak(ma
     assert all(results)
     eventually(lambda: len(cluster.ledger.workers) == len(client.nthreads()) == 3, 60)
     eventually(lambda: sorted(job.nodes for job in live_jobs()) == nodes(cluster))
+    print(f"{len(results)} results were right.")
+    cluster.close()
+    assert not list(folder.iterdir())
 
 
 @pytest.fixture
