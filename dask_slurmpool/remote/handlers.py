@@ -127,7 +127,7 @@ class Handlers:
             await comm.close()
 
     def _news(self, seen: Seen) -> News:
-        log, kinds = self._log, self._server.declared_kinds()
+        log, kinds = self._log, self._server.kinds()
         first = log.count if seen.messages is None else seen.messages
         new = [message for message in list(log.kept) if message[0] >= first]
         after = new[-1][0] + 1 if new else first

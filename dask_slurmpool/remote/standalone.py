@@ -163,7 +163,7 @@ class StandaloneServer:
 
     def _keep_start(self) -> None:
         """For `from_name`, whose pool takes nodes only once it is asked for something."""
-        kinds, declared = self._server.snapshot().kinds, self._server.declared_kinds()
+        kinds, declared = self._server.snapshot().kinds, self._server.kinds()
         most = {
             name: kind.maximum if kind.adaptive else kind.wanted for name, kind in kinds.items()
         }

@@ -93,10 +93,6 @@ class PoolServer:
         """The process that new workers take after."""
         return self._backends.context.driver
 
-    def declared_kinds(self) -> dict[str, Kind]:
-        """Without those that the pool has made for tasks of other sizes."""
-        return {name: kind for name, kind in self.kinds().items() if kind.base is None}
-
     def addresses(self) -> tuple[str, int, list[str]]:
         """The scheduler's protocol and port, and the addresses at which a client may find it."""
         assert self._scheduler
