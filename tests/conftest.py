@@ -21,7 +21,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # A test with one of these reaches into its own process for the scheduler or the pool.
-_NEEDS_THE_DRIVER = re.compile(r"\.scheduler\b|samples\(|fetch\(|\._server\b|psutil\.Process\(\)")
+_NEEDS_THE_DRIVER = re.compile(
+    r"\.scheduler\b|samples\(|fetch\(|\._server\b|psutil\.Process\(\)|setattr\("
+)
 
 
 def pytest_addoption(parser):
@@ -34,6 +36,7 @@ def pytest_collection_modifyitems(config, items):
             item
             for item in items
             if "make" in item.fixturenames
+            and "machine" not in item.fixturenames
             and not _NEEDS_THE_DRIVER.search(inspect.getsource(item.function))
         ]
 
