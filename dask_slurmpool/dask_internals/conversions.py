@@ -17,6 +17,19 @@ from ..model.routes import Needs
 _MARK = "slurmpool_resources"
 
 
+class _Marked(Task):
+    """A task that Dask does not fuse with its neighbours, which may be of other kinds."""
+
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Task, _data_producer=self.data_producer), (self.key, self.func, *self.args)
+
+
 def marked(graph: HighLevelGraph, names_a_kind: Callable[[Layer], bool]) -> HighLevelGraph:
     """A copy in which the tasks of those layers are marked."""
     layers, keys = dict(graph.layers), set[Any]()
@@ -67,4 +80,4 @@ def _wrapped(task: Any, mark: Callable[[Any], Any]) -> Any:
     """Data and aliases run no code. A shuffle finds its barrier by its class."""
     if type(task) is not Task or task.is_coro or marks_in(task):
         return task
-    return Task(task.key, mark, task, _data_producer=task.data_producer)
+    return _Marked(task.key, mark, task, _data_producer=task.data_producer)

@@ -162,7 +162,6 @@ def _checked(needs: Needs, sizes: Collection[str]) -> Needs:
 
 def _merged(key: Key, marks: list[Needs]) -> SlurmPoolError:
     return SlurmPoolError(
-        f"In converting a collection, Dask has fused tasks that need "
-        f"{' and '.join(str(dict(needs)) for needs in marks)} into one, {key!r}. "
-        "Call persist() on the collection before it is converted."
+        f"Tasks that need {' and '.join(str(dict(needs)) for needs in marks)} have been fused into "
+        f"one, {key!r}. Call persist() on the collection before it is converted."
     )

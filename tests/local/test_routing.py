@@ -13,6 +13,8 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
+from dask.delayed import Delayed
+from dask.task_spec import Task
 from distributed import Client, Event, LocalCluster, futures_of, get_worker, wait
 from support import eventually, running
 
@@ -124,15 +126,17 @@ class TestWithWorkersOfBothKinds:
                 parts = [dask.delayed(visit)(part) for part in parts]
         assert list(OF_DELAYED[name](parts)) == [212] * 8
 
-    def test_where_dask_fuses_two_kinds_it_raises_and_persist_is_the_cure(self, pool):
+    def test_steps_of_two_kinds_are_not_fused_and_if_the_user_fuses_them_they_raise(self, pool):
         array = da.zeros(8, chunks=1, dtype=int)
         for kind in ("gpu", "cpu"):
             with pool[0].on(kind):
                 array = array.map_blocks(visit, dtype=int)
         assert list((and_back(array) + 0).compute()) == [21] * 8
-        with pytest.raises(SlurmPoolError, match=r"has fused tasks that need .* persist\(\)"):
-            dd.from_dask_array(array).compute()
-        assert list(dd.from_dask_array(array.persist()).compute()) == [21] * 8
+        assert list(dd.from_dask_array(array).compute()) == [21] * 8
+        part = array.to_delayed()[0]
+        tasks = [task for task in part.dask.values() if task.key[1] == 0]
+        with pytest.raises(SlurmPoolError, match=r"have been fused .* persist\(\)"):
+            Delayed("fused", {"fused": Task.fuse(*tasks, key="fused")}).compute()
 
     def test_a_converted_graph_still_runs_without_the_pool_and_marks_no_other(self, pool):
         def build():

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import inspect
+import pickle
 import threading
 from unittest import mock
 
@@ -128,11 +129,12 @@ def test_an_exception_that_is_raised_in_a_thread_is_made_before_any_handler_runs
     assert seen == ["made", "handled"]
 
 
-def test_a_mark_is_found_in_a_task_that_dask_has_fused():
+def test_a_mark_blocks_fusion_until_it_is_pickled_and_is_then_found_in_the_fused_task():
     with dask.annotate(resources={"a": 1}):
         graph = HighLevelGraph.from_collections("x", {"x": Task("x", int)})
     tasks = {**marked(graph, lambda _: True), "y": Task("y", abs, TaskRef("x"))}
-    fused = fuse_linear_task_spec(tasks, ["y"])
+    assert fuse_linear_task_spec(tasks, ["y"]).keys() == {"x", "y"}
+    fused = fuse_linear_task_spec(pickle.loads(pickle.dumps(tasks)), ["y"])
     assert "x" not in fused
     assert [marks for task in fused.values() if (marks := marks_in(task))] == [[(("a", 1),)]]
 
