@@ -92,7 +92,7 @@ def test_with_growing_off_a_program_that_is_too_large_ends_its_own_task(make, ho
     assert list(cluster.ledger.kinds) == ["default"]
 
 
-@pytest.mark.parametrize("task", [hold, hold_in_a_program])
+@pytest.mark.parametrize("task", [hold_in_a_program, pytest.param(hold, marks=pytest.mark.long)])
 def test_a_task_carries_on_with_borrowed_memory_which_then_goes_back(make, tmp_path, task):
     cluster, client = make(site="local", memory="400MiB", n_workers=1)
     kept = client.submit(os.getpid, pure=False)
@@ -162,7 +162,9 @@ def test_a_worker_that_stays_paused_with_nothing_to_spill_goes_on(make, machine,
     assert first.result() == pid
 
 
-@pytest.mark.parametrize(("small_calls", "then"), [(0, 600), (5, 300)])
+@pytest.mark.parametrize(
+    ("small_calls", "then"), [(0, 600), pytest.param(5, 300, marks=pytest.mark.long)]
+)
 def test_later_calls_start_larger_only_if_most_have_needed_it(
     make, machine, tmp_path, small_calls, then
 ):
@@ -207,6 +209,7 @@ def test_memory_that_a_job_asks_for_beyond_the_workers_is_for_its_programs(make,
     assert not warnings(cluster)
 
 
+@pytest.mark.long
 def test_tasks_that_only_together_exceed_a_whole_node_run_again_one_by_one(make, machine):
     machine(4, 500)
     _, client = make(site="local", cores=3, processes=1, memory="500MiB", n_workers=1)

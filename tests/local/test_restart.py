@@ -12,7 +12,7 @@ def agents(client):
     return set(client.run(os.getppid).values())
 
 
-@pytest.mark.parametrize("nanny", [True, False])
+@pytest.mark.parametrize("nanny", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_agents_are_replaced_only_when_what_they_loaded_is_out_of_date(
     make, tmp_path, monkeypatch, nanny
 ):

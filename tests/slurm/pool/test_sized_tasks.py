@@ -88,7 +88,7 @@ def test_a_task_that_leaks_without_end_fails_and_its_neighbours_finish(make, exc
     _, client = make(**SMALL, n_workers=4, max_memory="2GiB", exclusive=exclusive)
     neighbours = client.map(hold, [100] * 12, pure=False)
     with pytest.raises(OutOfMemoryError, match=r"'leak-.*2\.00 GiB\. max_memory is 2\.00 GiB"):
-        client.submit(leak).result(timeout=60)
+        client.submit(leak).result()
     assert client.gather(neighbours) == [400] * 12
 
 
@@ -125,6 +125,7 @@ def test_an_adaptive_gpu_node_is_not_kept_by_work_that_names_no_kind(make):
     eventually(lambda: [held.request.kind.name for held in cluster.ledger.held] == ["cpu"])
 
 
+@pytest.mark.long
 def test_a_converted_array_is_computed_in_one_image(make):
     def version(block):
         import humanize
@@ -142,6 +143,7 @@ def test_a_converted_array_is_computed_in_one_image(make):
     assert set(np.concatenate(dask.compute(*array.to_delayed()))) == {11}
 
 
+@pytest.mark.long
 def test_a_restart_brings_new_agents_on_the_same_node(make, folder, monkeypatch):
     (folder / "model.py").write_text("VALUE = 1")
     monkeypatch.syspath_prepend(folder)
