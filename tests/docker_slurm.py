@@ -110,7 +110,9 @@ def site_policy(name: str) -> Iterator[None]:
 @contextmanager
 def link_down(node: str) -> Iterator[None]:
     """The node is cut off: packets vanish, and its processes carry on."""
-    with _recovering(node), _unplugged(node):
+    # If Slurm has set the node down meanwhile, it would not try it again for minutes.
+    resume = f"scontrol update NodeName={node} State=RESUME 2>/dev/null || true"
+    with _recovering(node), _changed("controller", "true", undo=resume), _unplugged(node):
         yield
 
 
