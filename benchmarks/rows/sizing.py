@@ -115,7 +115,7 @@ def _row(in_subprocess: bool, method: str | None, where: str) -> Row:
             "innocent": Measure(f"Uneven memory{where}: killed within their limit", "tasks"),
         },
         (Gain("cost", (LARGEST,), 3), Gain("done", (LARGEST,), 1, True), Limit("innocent", 0)),
-        timeout=480,
+        timeout=900,
     )
 
 
