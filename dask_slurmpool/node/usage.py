@@ -14,9 +14,10 @@ from pathlib import Path
 import psutil
 
 _LOADAVG = Path("/proc/loadavg")  # ends with the last process id that was given out
-# Shared pages are counted again after this long, and for at most these parts of the time.
+# Shared pages are counted again after this long, and for at most these parts of the time. The
+# workers of an agent divide the first two between them.
 _RECOUNT_SECONDS = 5
-_ROUTINE_SHARE, _CHANGED_SHARE, _URGENT_SHARE = 1 / 5000, 1 / 50, 1 / 4
+_ROUTINE_SHARE, _CHANGED_SHARE, _URGENT_SHARE = 1 / 200, 1 / 20, 1 / 4
 # A worker's use is reported this often at first, and later after each sixtieth of its agent's age.
 _REPORT_SOONEST, _REPORT_SLOWEST = 0.5, 10
 
@@ -27,6 +28,7 @@ class ProcessTree:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.processes: dict[int, psutil.Process] = {}
+        self.among = 1  # workers of the same agent
         self.own_rss = 0  # the figure that Dask spills and pauses by
         self._memory = self._shared = 0
         self._counted: frozenset[int] = frozenset()
@@ -43,12 +45,13 @@ class ProcessTree:
         resident = self._resident()
         age, changed = time.monotonic() - self._counted_at, self._counted != self.processes.keys()
         estimate = resident if changed else resident - self._shared
+        cost = self._count_took * self.among
         if estimate > limit:
             due = age * _URGENT_SHARE >= self._count_took
         elif changed or (len(self.processes) > 1 and resident > limit):  # they may be copying pages
-            due = age * _CHANGED_SHARE >= self._count_took
+            due = age * _CHANGED_SHARE >= cost
         else:
-            due = age >= _RECOUNT_SECONDS and age * _ROUTINE_SHARE >= self._count_took
+            due = age >= _RECOUNT_SECONDS and age * _ROUTINE_SHARE >= cost
         if due:
             self._count_exactly(limit)
         elif not changed:
@@ -118,6 +121,8 @@ class Descendants:
 
     def update(self, trees: Mapping[int, ProcessTree]) -> None:
         """`trees` are by their workers' process ids."""
+        for one in trees.values():
+            one.among = len(trees)
         with contextlib.suppress(OSError):
             before, self._last_pid = self._last_pid, _LOADAVG.read_bytes().split()[-1]
             if before == self._last_pid:
