@@ -9,6 +9,7 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pytest
 import xarray as xr
@@ -42,6 +43,11 @@ def began(client):
 
 def jobs_ever(cluster):
     return sh("squeue", "-h", "--states=all", f"--name={cluster.job_name}", "-o", "%T").split()
+
+
+def time_left(cluster):
+    ledger = cluster.ledger
+    return ledger.held[0].ends_at - ledger.now
 
 
 def empty(cluster):
@@ -101,11 +107,8 @@ def test_what_a_walltime_finds_in_memory_is_kept(make):
 
         _, first = client.submit(long, "first").result()
 
-        def left():
-            return cluster.ledger.held[0].ends_at - cluster.ledger.now
-
-        while left() > 24:
-            assert client.submit(short, left()).result() == first
+        while (left := time_left(cluster)) > 24:
+            assert client.submit(short, left).result() == first
         shorts = client.map(short, range(12))
         late = client.submit(long, "late", priority=1)
         assert set(client.gather(shorts)) == {first}
@@ -284,26 +287,38 @@ def test_work_that_is_longer_than_many_walltimes_finishes_or_says_why_not(make):
             chain(client, 60, 5).result()
         assert began(client).count(0) <= 5
 
-    def shuffle(client, seconds):
-        array = da.arange(1600, chunks=40).reshape(40, 40).rechunk((1, 40))
-        slow = array.map_blocks(lambda x: time.sleep(seconds) or x, dtype=int, meta=array._meta)
-        return client.compute(slow.rechunk((40, 1), method="p2p").sum())
-
-    def a_shuffle_that_no_walltime_is_enough_for(cluster, client):
-        with pytest.raises(NoRoomError, match=r"3 allocations.*P2P shuffle.*Raise `walltime`"):
-            shuffle(client, 3).result()
-
-    def a_shuffle_that_a_walltime_interrupts(cluster, client):
-        wait(client.map(logged, range(35), seconds=1))
-        assert shuffle(client, 0.7).result() == sum(range(1600))
-
     together(
         {
             five_minutes_of_dependent_tasks_under_a_limit_of_one_job: make(
                 n_workers=1, walltime="1:00", account="limited"
             ),
             the_same_with_parking_off: make(n_workers=1, park_directory=False, **NO_SUCCESSOR),
-            a_shuffle_that_no_walltime_is_enough_for: make(n_workers=1, walltime="1:00"),
-            a_shuffle_that_a_walltime_interrupts: make(n_workers=1, **NO_SUCCESSOR),
+        }
+    )
+
+
+@pytest.mark.long
+@pytest.mark.timeout(500)
+def test_a_shuffle_in_the_way_of_a_rollover_finishes_or_says_why_not(make):
+    def shuffle(client, seconds):
+        frame = dd.from_dict({"x": range(400)}, npartitions=40)
+        slow = frame.map_partitions(lambda part: time.sleep(seconds) or part, meta=frame._meta)
+        return client.compute(slow.shuffle("x", shuffle_method="p2p").map_partitions(len).sum())
+
+    def no_walltime_is_enough(_, client):
+        with pytest.raises(NoRoomError, match=r"3 allocations.*P2P shuffle.*Raise `walltime`"):
+            shuffle(client, 3).result()
+
+    def one_walltime_interrupts_it(cluster, client):
+        assert shuffle(client, 0).result() == 400
+        while time_left(cluster) > 16:
+            wait(client.submit(time.sleep, 0.5, pure=False))
+        assert shuffle(client, 0.4).result() == 400
+        assert len(jobs_ever(cluster)) >= 2
+
+    together(
+        {
+            no_walltime_is_enough: make(n_workers=1, walltime="1:00"),
+            one_walltime_interrupts_it: make(n_workers=1, **NO_SUCCESSOR),
         }
     )
