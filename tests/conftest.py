@@ -20,10 +20,17 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-# A test with one of these reaches into its own process for the scheduler or the pool.
-_NEEDS_THE_DRIVER = re.compile(
-    r"\.scheduler\b|samples\(|fetch\(|\._server\b|psutil\.Process\(\)|setattr\("
-)
+# A test with one of these reaches into its own process for the pool, or has no home for a record.
+_NEEDS_THE_DRIVER = re.compile(r"\.scheduler\b|\._server\b|psutil\.Process\(\)|setattr\(|/nowhere")
+
+
+def _source(function, seen):
+    """With that of the helpers in its module which it calls."""
+    seen.add(function)
+    text = inspect.getsource(function)
+    named = filter(inspect.isfunction, map(function.__globals__.get, re.findall(r"(\w+)\(", text)))
+    own = (one for one in named if one.__module__ == function.__module__ and one not in seen)
+    return text + "".join(_source(one, seen) for one in own)
 
 
 def pytest_addoption(parser):
@@ -37,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if "make" in item.fixturenames
             and "machine" not in item.fixturenames
-            and not _NEEDS_THE_DRIVER.search(inspect.getsource(item.function))
+            and not _NEEDS_THE_DRIVER.search(_source(item.function, set()))
         ]
 
 

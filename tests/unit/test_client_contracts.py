@@ -10,7 +10,7 @@ from distributed.core import rpc
 
 from dask_slurmpool.dask_internals import clients, references
 
-QUIET = {"dashboard_address": None, "protocol": "tcp", "host": "127.0.0.1"}
+QUIET = {"dashboard_address": "127.0.0.1:0", "protocol": "tcp", "host": "127.0.0.1"}
 
 
 async def test_only_the_clients_of_tasks_are_named_after_workers():
@@ -40,7 +40,9 @@ def test_shutting_a_client_down_only_closes_its_cluster():
 
 
 async def test_every_reference_that_dask_holds_to_a_client_is_known():
-    async with LocalCluster(n_workers=0, asynchronous=True, dashboard_address=None) as cluster:
+    async with LocalCluster(
+        n_workers=0, asynchronous=True, dashboard_address="127.0.0.1:0"
+    ) as cluster:
         client = weakref.ref(await Client(cluster, asynchronous=True, set_as_default=False))
         await client().scheduler.identity()
         await client().scheduler.identity()
