@@ -9,7 +9,7 @@ from typing import Any
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.collections import LRU
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from ..errors import SettingsError, SlurmPoolError
 from ..model.kinds import Kind, kind_name
@@ -113,23 +113,24 @@ class Rerouting(SchedulerPlugin):
         self._set(task, needs)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """An input would not unpickle, so tasks that name no kind go to where it is."""
-        if topic != UNREADABLE or (data := self._scheduler.tasks.get(msg["key"])) is None:
-            return
-        worker = self._scheduler.workers.get(msg["worker"])
-        holders = (
-            other for other in data.who_has or () if other.address in self._scheduler.workers
-        )
-        holder = next(holders, None)
-        kind = holder and self._kinds.get(kind_name(holder.name))
-        for task in [task for task in data.waiters or () if task.processing_on is worker]:
+        if topic == UNREADABLE and (data := self._scheduler.tasks.get(msg["key"])):
+            workers = self._scheduler.workers
+            holder = next((w for w in data.who_has or () if w.address in workers), None)
+            if holder and (reader := workers.get(msg["worker"])):
+                self.follow_input(data, kind_name(holder.name), reader, msg["why"])
+
+    def follow_input(
+        self, data: TaskState, kind: str | None, reader: WorkerState, why: str
+    ) -> None:
+        """A worker cannot unpickle what that kind has. Tasks that name no kind go there instead."""
+        for task in [task for task in data.waiters or () if task.processing_on is reader]:
             needs = needs_of(task)
-            pinned = self._holds.is_pinned(task)
-            if kind and not pinned and not any(name in self._kinds for name, _ in needs):
-                self.move(task, ((kind.name, 1), *needs))
-            elif worker and holder:
-                text = f"Worker {worker.name} cannot unpickle {data.key!r}, from {holder.name}, "
-                self._holds.fail_soon(task, SlurmPoolError(f"{text}for {task.key!r}: {msg['why']}"))
+            is_free = not (self._holds.is_pinned(task) or self._kinds.keys() & dict(needs))
+            if kind in self._kinds and is_free:
+                self.move(task, ((kind, 1), *needs))
+            else:
+                text = f"Worker {reader.name} cannot unpickle {data.key!r}, from kind {kind!r}, "
+                self._holds.fail_soon(task, SlurmPoolError(f"{text}for {task.key!r}: {why}"))
                 self.move(task, needs)
 
     def restart(self, scheduler: Scheduler) -> None:

@@ -5,7 +5,6 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -15,23 +14,17 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.collections import LRU
 from distributed.core import Status
 from distributed.scheduler import WorkerState
-from toolz import groupby
 
 from ..errors import SlurmPoolError
 from ..model.events import (
     DataLost,
-    DrainFailed,
-    Event,
     Post,
     TasksRunning,
     WorkerCrashed,
     WorkerDisconnected,
-    WorkerDrained,
     WorkerJoined,
-    WorkerKept,
 )
 from ..model.kinds import Kind, kind_name
-from ..model.sizes import listed
 from ..model.targets import Batch, Demand, Load, Observation, PinnedTask, SchedulerState
 from ..model.tunables import CLOSE_TIMEOUT, GRACE
 from ..tasks import Tasks, Yielder, unexpected
@@ -39,12 +32,11 @@ from . import patches
 from .blame import Blame
 from .demand import RunnableTasks, awaited_by_tasks, kind_for, needs_of, supplies
 from .departures import REMEMBERED, Departures
-from .draining import STIMULUS, WorkerDrain, is_irreplaceable
-from .handover import Handover
+from .draining import STIMULUS
+from .drains import Drains
 from .history import History
 from .holds import Holds, fail, is_held
 from .parking import Parking, datasets
-from .parking.saving import Failures
 from .quarantine import Quarantine
 from .refusals import Refusals
 from .router import Router
@@ -53,7 +45,6 @@ from .stealing import Asked, steal_within_kind
 _FAILED_AT_ONCE = 500
 _NUDGE_SECONDS = 0.02
 _CHORE_SECONDS = 0.1
-_RECIPIENTS = 64
 _CLOSED = "slurmpool-lost"
 
 
@@ -80,15 +71,9 @@ class Workload(SchedulerPlugin):
         self._known: dict[str, WorkerState] = {}  # by address, until their removal is over
         self._joined_at: dict[str, float] = {}
         self._by_kind: defaultdict[str, set[WorkerState]] = defaultdict(set)
-        self._drains: dict[str, asyncio.Task[None]] = {}
-        self._leaving: LRU[str, None] = LRU(REMEMBERED)  # names of all that were drained
         self._removed: LRU[str, None] = LRU(REMEMBERED)
         self._last_running: LRU[str, Sequence[str]] = LRU(REMEMBERED)
-        self._immovable: LRU[str, Sequence[Key]] = LRU(REMEMBERED)  # by worker
         self._nudged = False
-        self._not_parked = (
-            "park_directory=False" if park_directory is False else ""
-        )  # the last cause
         self._ttl_from = 0.0
         self._tasks = Tasks()
         self._departures, self._holds = Departures(scheduler), Holds(scheduler)
@@ -98,12 +83,20 @@ class Workload(SchedulerPlugin):
         self._runnable = RunnableTasks(scheduler, self._nudge)
         self._history, self._refusals = History(scheduler), Refusals(scheduler)
         self._parking = Parking(
-            scheduler, park_directory, self._holds, lambda: self._kinds, self._history.cost_of, post
+            scheduler,
+            park_directory,
+            self.router.rerouting,
+            lambda: self._kinds,
+            self._history.cost_of,
+            post,
+        )
+        self._drains = Drains(
+            scheduler, self._parking, self._history, lambda: self._kinds, self._by_kind, post
         )
         scheduler.add_plugin(self)
         scheduler.add_plugin(self._runnable)
         patches.confine_shuffles(scheduler, self.router.unreserved)
-        patches.restart_without(scheduler, self._leaving)
+        patches.restart_without(scheduler, self._drains.leaving)
         patches.defer_worker_ttl(scheduler, lambda: time.monotonic() < self._ttl_from)
         self._tasks.start(self._do_chores())
 
@@ -159,7 +152,7 @@ class Workload(SchedulerPlugin):
     def load(self, name: str) -> Load:
         if (worker := self._find(name)) is None:
             return Load()
-        pinned = bool(worker.actors) or self._is_pinned(worker)
+        pinned = bool(worker.actors) or self._drains.is_pinned(worker)
         return Load(pinned, len(worker.processing), worker.nbytes)
 
     def state_of(self, name: str) -> SchedulerState:
@@ -171,10 +164,7 @@ class Workload(SchedulerPlugin):
 
     def drain(self, name: str, at_once: bool, deadline: float) -> None:
         """Until `deadline`, the worker first finishes what no other could take over."""
-        self._leaving[name] = None
-        if earlier := self._drains.pop(name, None):
-            earlier.cancel()
-        self._drains[name] = self._tasks.start(self._drain(name, at_once, deadline))
+        self._drains.start(name, at_once, deadline)
 
     def explain(self, names: Collection[str], cause: str) -> None:
         """These workers are drained for a `cause` that the user did not ask for."""
@@ -252,7 +242,7 @@ class Workload(SchedulerPlugin):
         return await datasets.restore(self._scheduler, self._parking, folder)
 
     async def stop(self) -> None:
-        await self._tasks.cancel()
+        await asyncio.gather(self._tasks.cancel(), self._drains.stop())
         # The scheduler closes next. Until then it would report and redo each worker's work.
         for client, state in list(self._scheduler.clients.items()):
             keys = [task.key for task in state.wants_what]
@@ -328,7 +318,9 @@ class Workload(SchedulerPlugin):
                 yield PinnedTask(task.key, names, have_left=False)
 
     def _has_left(self, name: str) -> bool:
-        return name in self._leaving or name in self._removed or self._departures.has_left(name)
+        return (
+            name in self._drains.leaving or name in self._removed or self._departures.has_left(name)
+        )
 
     def _is_there(self, name: str) -> bool:
         scheduler = self._scheduler
@@ -349,50 +341,6 @@ class Workload(SchedulerPlugin):
             self._nudged = True
             asyncio.get_running_loop().call_later(_NUDGE_SECONDS, wake)
 
-    async def _drain(self, name: str, at_once: bool, deadline: float) -> None:
-        outcome: Event = WorkerDrained(name)
-        try:
-            if worker := self._find(name):
-                recipients = partial(self._recipients, kind_name(name))
-                handover = Handover(self._scheduler, worker, self._parking, recipients)
-                is_pinned = partial(self._is_pinned, worker)
-                drain = WorkerDrain(self._scheduler, worker, handover, is_pinned, self._not_saved)
-                if stuck := await drain.run(at_once, deadline):
-                    self._immovable[name] = list(stuck)
-                    del self._leaving[name]
-                    outcome = WorkerKept(name)
-                elif asyncio.get_running_loop().time() >= deadline:
-                    self._history.ended([name], at_walltime=not at_once)
-        except Exception as error:
-            outcome = DrainFailed(name, unexpected(error, "a drain").text)
-        del self._drains[name]
-        self._post(outcome)
-
-    def _not_saved(self, failures: Failures) -> None:
-        for why, keys in groupby(failures.get, failures).items():
-            self._not_parked = why
-            self._post(DataLost(f"Could not save {listed(keys)}: {why}."))
-
-    def _is_pinned(self, worker: WorkerState) -> bool:
-        keys = self._immovable[name] if (name := str(worker.name)) in self._immovable else ()
-        tasks = filter(None, map(self._scheduler.tasks.get, keys))
-        return is_irreplaceable(self._scheduler, worker) or any(
-            t.who_has == {worker} for t in tasks
-        )
-
-    def _recipients(self, name: str, only_alike: bool) -> list[WorkerState]:
-        """Workers of the same kind, or else of the same image, or else any."""
-        own = self._kinds[name]
-        alike = [kind.name for kind in self._kinds.values() if kind.reads_data_of(own)]
-        for kinds in ([name], alike, [] if only_alike else list(self._by_kind)):
-            workers = (worker for kind in kinds for worker in self._by_kind[kind])
-            staying = (w for w in workers if w.status == Status.running)
-            if recipients := list(
-                islice((w for w in staying if w.name not in self._drains), _RECIPIENTS)
-            ):
-                return recipients
-        return []
-
     async def _remove(self, workers: Iterable[WorkerState]) -> None:
         for worker in workers:
             await self._scheduler.remove_worker(
@@ -405,7 +353,7 @@ class Workload(SchedulerPlugin):
         while True:
             await asyncio.sleep(_CHORE_SECONDS * (1 + len(self._known) / 1000))
             try:
-                for tasks, error in self._history.repeating(self._not_parked):
+                for tasks, error in self._history.repeating(self._drains.not_saved):
                     for task in tasks:
                         self._holds.fail_soon(task, error)
                 self._holds.fail_due()

@@ -92,7 +92,8 @@ def test_blas_really_runs_cores_over_threads(make, threads):
     def multiply():
         before = psutil.Process().num_threads()
         np.ones((600, 600)) @ np.ones((600, 600))
-        (blas,) = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        found = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        (blas,) = (one for one in found if "scipy.libs" not in one["filepath"])
         return blas["num_threads"], psutil.Process().num_threads() - before
 
     assert client.submit(multiply).result() == (2 // threads, 2 // threads - 1)

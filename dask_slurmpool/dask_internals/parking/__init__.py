@@ -23,7 +23,7 @@ from ...model.kinds import Kind
 from ...model.parking import Parked
 from ...node import parking, plugin
 from ...tasks import Tasks, Yielder, unexpected
-from ..holds import Holds
+from ..rerouting import Rerouting
 from .folder import Folder, NoAnswer, candidates
 from .loading import Loader
 from .replicas import ParkedReplicas
@@ -41,7 +41,7 @@ class Parking:
         self,
         scheduler: Scheduler,
         directory: str | Literal[False] | None,
-        holds: Holds,
+        rerouting: Rerouting,
         kinds: Callable[[], Mapping[str, Kind]],
         cost_of: Callable[[Key], float],
         post: Post,
@@ -50,7 +50,7 @@ class Parking:
         self.replicas = ParkedReplicas(scheduler)
         self.folder = Folder(scheduler, [] if directory is False else candidates(directory), post)
         self.saver = Saver(self.folder, self.replicas, cost_of)
-        self.loader = Loader(scheduler, self.folder, self.replicas, holds, kinds, post)
+        self.loader = Loader(scheduler, self.folder, self.replicas, rerouting, kinds, post)
         self.seconds = 0.0  # that the fullest node would take to park all that it holds
         self._scheduler, self._post, self._tasks = scheduler, post, Tasks()
         self._checking: asyncio.Task[None] | None = None

@@ -19,7 +19,7 @@ from ...node import parking as files
 from ...node.parking import Span
 from ...node.plugin import sendable
 from ...tasks import Yielder
-from ..holds import Holds
+from ..rerouting import Rerouting
 from .folder import Folder, NoAnswer
 from .replicas import ParkedReplicas, is_computable
 
@@ -35,14 +35,14 @@ class Loader:
         scheduler: Scheduler,
         folder: Folder,
         replicas: ParkedReplicas,
-        holds: Holds,
+        rerouting: Rerouting,
         kinds: Callable[[], Mapping[str, Kind]],
         post: Post,
     ) -> None:
         # Reads that only a worker can do while there is none, by the kind that wrote the file.
         self.awaited: Counter[str | None] = Counter()
         self._scheduler, self._folder, self._replicas = scheduler, folder, replicas
-        self._holds, self._kinds, self._post = holds, kinds, post
+        self._rerouting, self._kinds, self._post = rerouting, kinds, post
         self._refusal: tuple[str | None, SlurmPoolError] | None = None
         self._from_workers = scheduler.gather
         scheduler.gather = scheduler.handlers["gather"] = self._gather  # type: ignore[method-assign]
@@ -156,20 +156,10 @@ class Loader:
             writer = kinds.get(self._replicas.files[place[0]].kind or "")
             if writer and ours and ours.reads_data_of(writer):
                 hopeless.append(key)
-                continue
-            for task in [
-                t for t in scheduler.tasks[key].waiters or () if t.processing_on is reader
-            ]:
-                if writer and not (task.resource_restrictions or task.worker_restrictions):
-                    # Only while it is on no worker may a task's resources change.
-                    self._holds.hold(task, "unreadable")
-                    scheduler.transitions({task.key: "released"}, "slurmpool-unreadable")
-                    task.resource_restrictions = {writer.name: 1}
-                    self._holds.release(task, "unreadable")
-                else:
-                    text = f"Worker {reader.name} cannot unpickle {key!r}, an input of {task.key!r}"
-                    self._holds.fail_soon(task, SlurmPoolError(f"{text}: {error}"))
-                    scheduler.transitions({task.key: "released"}, "slurmpool-unreadable")
+            else:
+                self._rerouting.follow_input(
+                    scheduler.tasks[key], writer.name if writer else None, reader, error
+                )
         await self._lose(hopeless, f"A parked value cannot be unpickled: {errors[0][1]}")
 
     async def _lose(self, keys: Sequence[Key], why: str) -> None:
