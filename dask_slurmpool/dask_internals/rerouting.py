@@ -126,7 +126,7 @@ class Rerouting(SchedulerPlugin):
         for task in [task for task in data.waiters or () if task.processing_on is reader]:
             needs = needs_of(task)
             is_free = not (self._holds.is_pinned(task) or self._kinds.keys() & dict(needs))
-            if kind in self._kinds and is_free:
+            if kind and kind in self._kinds and is_free:
                 self.move(task, ((kind, 1), *needs))
             else:
                 text = f"Worker {reader.name} cannot unpickle {data.key!r}, from kind {kind!r}, "
