@@ -152,6 +152,8 @@ class WorkerDrain:
             failures = await handover.run(to_try, urgent)
             self._note(failures)
             left = await handover.only_here(here)
+            if urgent and not at_once:
+                handover.give_up(left)
             if not finished or (left and urgent and not at_once):
                 continue  # a successor may yet come, or room on the disk
             if at_once:

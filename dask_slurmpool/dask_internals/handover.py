@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 from distributed import Scheduler
 from distributed.core import Status
@@ -73,6 +73,11 @@ class Handover:
                 failures = await step(tasks) | failures
                 tasks = await self.only_here(tasks)
         return {task.key: failures[task.key] for task in tasks if task.key in failures}
+
+    def give_up(self, tasks: Iterable[TaskState]) -> None:
+        """The walltime is about to take these."""
+        for task in tasks:
+            self._parking.replicas.defer(task)
 
     async def _to_disk(self, tasks: list[TaskState]) -> Failures:
         return await self._parking.saver.save(self._worker, tasks)

@@ -264,6 +264,10 @@ class Workload(SchedulerPlugin):
         action, kind = msg.get("action"), kind_name(worker.name)
         if action == "worker-status-change" and msg["prev-status"] in ("init", "starting"):
             self._post(WorkerJoined(str(worker.name)))
+            if worker.name in self._drains.leaving:  # since before it joined, so it takes no task
+                self._scheduler.handle_worker_status_change(
+                    Status.closing_gracefully, worker, STIMULUS
+                )
             if kind in self._kinds:
                 patches.extend_tcp_timeout(self._scheduler, topic, self._longest_silence)
         elif action == "remove-worker":

@@ -126,7 +126,9 @@ def time_write(path: str, size: int) -> float:
 
 def create(folder: str) -> None:
     Path(folder).parent.mkdir(parents=True, exist_ok=True)
-    Path(folder).mkdir(0o700)
+    Path(folder).mkdir(0o700, exist_ok=True)
+    if not is_usable(folder):
+        raise PermissionError(f"{folder} cannot be written")
 
 
 def is_usable(folder: str) -> bool:

@@ -106,6 +106,8 @@ def lapsed_kinds(state: PoolState, holdings: Holdings, seen: Observation, now: f
         if held.stage >= Stage.ENDING and unused_for >= held.walltime / 4
     }
     lapsed = {kind for node in holdings.nodes if node.allocation in due for kind, _ in node.census}
+    if renew:  # their workers may just be slow to start
+        lapsed = {name for name in lapsed if not (seen.general or seen.demand[name].tasks)}
     for name, kind_state in state.kinds.items():
         # Work brings a kind back, unless it was scaled by hand under `renew=False`.
         has_work = seen.ran or seen.general or seen.demand[name].tasks
@@ -156,8 +158,9 @@ def parking_time(state: PoolState, holdings: Holdings, seen: Observation, kind: 
     used_at = state.kinds[kind].used_at
     if state.kinds[kind].kind.base:  # a size is only for its tasks
         return used_at
+    reasons = (job.reason for job in holdings.pending)
     # The user's limits or `max_nodes` may be keeping out the workers that the data waits for.
-    if state.crowded or any(OWN_LIMIT.search(job.reason) for job in holdings.pending):
+    if state.crowded or any(OWN_LIMIT.search(why) or why == "Dependency" for why in reasons):
         return used_at
     return used_at + max(PARK_AFTER, state.config.idle_timeout or 0, state.queue_wait)
 

@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..model.actions import Action, Drain, MarkStage, Refuse
+from ..errors import LaunchError
+from ..model.actions import Action, Drain, MarkStage, Refuse, StopWorker
+from ..model.failures import Fault
 from ..model.ledger import Held, Ledger, Node, Stage
 from ..model.state import PoolState
 from ..model.targets import Batch, Observation
@@ -96,10 +98,28 @@ def review_walltimes(
             stage = max(stage, Stage.FULL) if kinds else stage
         if stage > held.stage:
             yield MarkStage(held.id, stage)
+        if stage == Stage.CLOSING > held.stage and not held.has_notice:
+            yield from _never_started(held, nodes, now)
         for node in nodes:
             # Those that drain already are told again, since it has become urgent.
             if names := _workers(node, kinds, also_draining=stage == Stage.CLOSING > held.stage):
                 yield Drain(names, at_once=held.has_notice)
+
+
+def _never_started(held: Held, nodes: Sequence[Node], now: float) -> Iterator[StopWorker]:
+    """Its successors would do no better, and be paid for all the same."""
+    workers = (worker for node in nodes for worker in node.workers.values())
+    slow = {
+        w.kind: w.name
+        for w in workers
+        if w.state == "starting" and now - w.since > held.walltime / 2
+    }
+    error = LaunchError(
+        f"The walltime of job {held.job_id} ran out before any of its workers had started. Raise "
+        "`walltime`, or shorten `job_script_prologue` or `imports`."
+    )
+    for name in slow.values() if held.first_worker_at > now else ():
+        yield StopWorker(name, Fault(error, of_kind=True, retryable=False))
 
 
 def _is_out_of_time(

@@ -2,11 +2,13 @@
 
 import os
 import resource
+import shutil
 import stat
 import sys
 import threading
 import time
 from pathlib import Path
+from urllib.request import urlopen
 
 import dask
 import dask.array as da
@@ -187,6 +189,24 @@ def test_files_go_with_their_keys_and_the_folder_with_the_pool(pool, park):
     assert last.result() == "parked"
     cluster.close()
     assert not list(park.iterdir())
+
+
+def test_a_folder_that_a_purge_has_removed_is_made_again(pool, park):
+    cluster, client = pool()
+    eventually(lambda: cluster.ledger.parked.folder)
+    shutil.rmtree(park)
+    scattered = client.scatter("kept")
+    empty(cluster)
+    assert scattered.result() == "kept"
+
+
+def test_dasks_page_for_a_parked_task_opens(pool):
+    cluster, client = pool(scheduler_options={"dashboard_address": "127.0.0.1:0"})
+    wait(result := client.submit(abs, -1, key="parked-1"))
+    empty(cluster)
+    port = cluster.scheduler.http_server.port
+    with urlopen(f"http://127.0.0.1:{port}/info/task/{result.key}.html") as page:
+        assert "parked.invalid" in page.read().decode()
 
 
 def test_restart_drops_what_is_parked(pool, park):

@@ -84,6 +84,14 @@ class Folder:
     async def open(self, worker: WorkerState | None) -> bool:
         """Make the folder, unless that has been tried. Returns whether there is one."""
         async with self._opening:
+            if (
+                self.path
+                and self.on_server
+                and not self.trouble
+                and not await self.run(files.is_usable, self.path)
+            ):
+                await self.run(files.create, self.path)  # a purge may have removed it
+                self._sees.clear()
             errors = []
             for place in self._places if not (self.path or self.trouble) else ():
                 try:

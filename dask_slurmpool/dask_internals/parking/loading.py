@@ -58,14 +58,14 @@ class Loader:
             self._refusal = kind, error
 
     async def _gather(self, keys: Collection[Key], serializers: list[str] | None = None) -> Any:
-        if not self._replicas.places:
+        if not self._replicas.holds_any():
             return await self._from_workers(keys, serializers)
         data: dict[Key, Serialized] = {}
         others, pause = [], Yielder()
         parked: defaultdict[int, list[Key]] = defaultdict(list)
         for key in keys:
             if self._replicas.is_only_parked(key):
-                parked[self._replicas.places[key][0]].append(key)
+                parked[self._replicas.places.get(key, (0,))[0]].append(key)
             else:
                 others.append(key)
             await pause()
@@ -116,6 +116,8 @@ class Loader:
                 [key for key, record in still if record is None],
                 f"{self._folder.file(number)} {why}",
             )
+        for key in [key for key in keys if key not in self._replicas.places]:
+            self._replicas.lose(key)  # if it was deferred, it is computed now
         return list(map(records.get, keys))
 
     async def _read_file(self, number: int, spans: list[Span]) -> list[memoryview | None]:

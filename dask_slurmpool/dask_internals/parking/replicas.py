@@ -49,6 +49,7 @@ class ParkedReplicas(SchedulerPlugin):
         self.changed = False  # whether a file may have become waste
         self._scheduler = scheduler
         self._writing: dict[Key, int] = {}  # to that file
+        self._deferred: set[Key] = set()
         self._holder = WorkerState(
             address=PARKED,
             status=Status.closed,
@@ -60,13 +61,25 @@ class ParkedReplicas(SchedulerPlugin):
             server_id=PARKED,
             scheduler=scheduler,
         )
+        self._holder.metrics = {"memory": 0}  # Dask's page for a task shows it
         self._add, self._remove = scheduler.add_replica, scheduler.remove_replica
         self._follow_replicas()
         self._hide_holder()
         scheduler.add_plugin(self)
 
     def is_only_parked(self, key: Key) -> bool:
-        return key in self.places and self._scheduler.tasks[key] in self._holder.has_what
+        return self._scheduler.tasks.get(key) in self._holder.has_what
+
+    def holds_any(self) -> bool:
+        return bool(self._holder.has_what)
+
+    def defer(self, task: TaskState) -> None:
+        """If the result is lost, it counts as parked, and is computed again only once it is wanted.
+
+        Otherwise an idle pool would take a node for it at every walltime.
+        """
+        if is_computable(task) and not task.waiters:
+            self._deferred.add(task.key)
 
     def expect(self, keys: Iterable[Key], file: int) -> None:
         """These results are about to be written. If one is dropped meanwhile, its copy is void."""
@@ -111,11 +124,12 @@ class ParkedReplicas(SchedulerPlugin):
         return only
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **details: Any) -> None:
-        if start == "memory" and (self.places or self._writing):
+        if start == "memory" and (self.places or self._writing or self._deferred):
             self._void(key)
 
     def _void(self, key: Key) -> None:
         self._writing.pop(key, None)
+        self._deferred.discard(key)
         self._forget(key)
 
     def _forget(self, key: Key) -> None:
@@ -138,7 +152,7 @@ class ParkedReplicas(SchedulerPlugin):
 
         def remove_replica(task: TaskState, worker: WorkerState) -> None:
             self._remove(task, worker)
-            if not task.who_has and task.key in self.places:
+            if not task.who_has and (task.key in self.places or task.key in self._deferred):
                 self._add(task, holder)
 
         def scattered(*, who_has: dict[Key, list[str]], **more: Any) -> None:
@@ -156,7 +170,7 @@ class ParkedReplicas(SchedulerPlugin):
 
         def who_has(keys: Iterable[Key] | None = None) -> dict[Key, list[str]]:
             found = get_who_has(keys)
-            if not self.places:
+            if not self.holds_any():
                 return found
             return {key: [] if PARKED in found[key] else found[key] for key in found}
 

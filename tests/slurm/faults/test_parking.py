@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -90,6 +91,15 @@ def test_what_a_walltime_finds_in_memory_is_kept(make):
         assert client.submit(sum, results).result() == 2
         assert began(client) == ["a", "b"]
 
+    def a_result_that_cannot_be_saved_is_computed_again_only_when_it_is_wanted(cluster, client):
+        cluster.adapt(maximum=1)
+        wait(lock := client.submit(lambda: logged("lock") and threading.Lock()))
+        eventually(lambda: told(cluster, "reached its walltime"), 80)
+        eventually(lambda: told(cluster, "cannot be pickled") and not cluster.ledger.allocations)
+        assert (lock.status, len(jobs_ever(cluster))) == ("finished", 1)
+        assert client.submit(lambda lock: lock.locked(), lock).result() is False
+        assert began(client) == ["lock", "lock"]
+
     def data_is_saved_beside_a_task_that_is_cut_off(cluster, client):
         scattered, finished = client.scatter("kept"), client.submit(logged, "once")
         wait(finished)
@@ -126,6 +136,9 @@ def test_what_a_walltime_finds_in_memory_is_kept(make):
         {
             no_task_runs_twice_across_a_gap: make(n_workers=2, **NO_SUCCESSOR),
             an_idle_notebook_takes_no_second_job: make(walltime="1:00"),
+            a_result_that_cannot_be_saved_is_computed_again_only_when_it_is_wanted: make(
+                walltime="1:00"
+            ),
             data_is_saved_beside_a_task_that_is_cut_off: make(n_workers=1, walltime="1:00"),
             short_tasks_go_on_while_a_long_one_waits_for_the_next_job: make(
                 n_workers=1, **NO_SUCCESSOR

@@ -150,3 +150,16 @@ def test_data_that_keeps_another_kind_out_of_the_only_node_is_parked_at_once(sim
     sim.work.set_tasks("large", 1)
     sim.run(10)
     assert (sim.running(), sim.work.failed) == ({"small": 0, "large": 1}, {})
+
+
+def test_tasks_that_wait_for_slow_workers_are_use_but_workers_that_never_start_in_time_fail(
+    simulate,
+):
+    sim = simulate(walltime=300)
+    sim.agents.stuck = {f"small-{number}" for number in range(99)}
+    sim.work.set_tasks("small", 1)
+    sim.target("small", 1)
+    sim.run(1000)
+    assert not told(sim, "not renewed")
+    assert "before any of its workers had started" in str(sim.work.failed["small"])
+    assert (len(sim.calls("submit")), sim.slurm.jobs) == (4, {})  # three nodes, and a successor
