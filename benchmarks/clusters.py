@@ -81,10 +81,13 @@ def opened(cluster: Any) -> Iterator[tuple[Any, Any]]:
         yield cluster, client
 
 
-def grow(cluster: Any, client: Any, workers: int) -> float:
-    """Seconds from `scale` until each new worker has run a pandas task, sent as it arrives."""
+def grow(cluster: Any, client: Any, workers: int, task: Callable[[], int] | None = None) -> float:
+    """Seconds from `scale` until each new worker has run a task, sent as it arrives.
 
-    def task() -> int:
+    The task returns 6. By default it uses pandas.
+    """
+
+    def with_pandas() -> int:
         import pandas
 
         return int(pandas.Series([1, 2, 3]).sum())
@@ -94,7 +97,7 @@ def grow(cluster: Any, client: Any, workers: int) -> float:
 
     def all_sent() -> bool:
         for address in present() - old - futures.keys():
-            futures[address] = client.submit(task, workers=[address], pure=False)
+            futures[address] = client.submit(task or with_pandas, workers=[address], pure=False)
         return len(old) + len(futures) >= workers
 
     old = present()

@@ -3,6 +3,8 @@
 from . import adapting, parking, pipelines, running, sharing, sizing, starting, width
 
 ROWS = {
+    "science": starting.SCIENCE,
+    "unused": starting.UNUSED,
     "start": starting.START,
     "sif": starting.SIF,
     "close": starting.CLOSE,

@@ -5,7 +5,19 @@ from functools import partial
 
 from .. import rig
 from ..clusters import BATCH_SCHED_DELAY, Make, best, grow, opened, pool, usual
-from ..row import BEST, FORKSERVER, POOL, USUAL, Contender, Gain, Measure, Row, Share, Values
+from ..row import (
+    BEST,
+    FORKSERVER,
+    POOL,
+    USUAL,
+    Contender,
+    Gain,
+    Measure,
+    Row,
+    Share,
+    Target,
+    Values,
+)
 
 
 def start(make: Make) -> Values:
@@ -18,6 +30,28 @@ def start(make: Make) -> Values:
     """
     with opened(make()) as (cluster, client):
         yield "start", grow(cluster, client, 32)
+        yield "memory", rig.pss() / 32 / 2**20
+
+
+def science(make: Make, used: bool) -> Values:
+    """32 workers, from a driver that has imported xarray, SciPy and scikit-learn.
+
+    As `start`, but the clock runs until each worker has used all three. In the second row, each
+    runs only the pandas task, so that whatever the pool has imported for them is wasted.
+    """
+
+    def task() -> int:
+        import scipy.stats
+        import xarray
+        from sklearn.linear_model import LinearRegression
+
+        values = xarray.DataArray([1.0, 2.0, 3.0], dims="x")
+        fit = LinearRegression().fit(values.values[:, None], scipy.stats.rankdata(values))
+        return round(fit.predict([[6.0]])[0])
+
+    task()
+    with opened(make()) as (cluster, client):
+        yield "start", grow(cluster, client, 32, *[task] * used)
         yield "memory", rig.pss() / 32 / 2**20
 
 
@@ -80,6 +114,25 @@ START = Row(
         *(Share("memory", (peer,), 0.5) for peer in (BEST, FORKSERVER)),
     ),
 )
+
+
+def _science(used: bool, label: str, *targets: Target) -> Row:
+    makers = {POOL: partial(pool, queue=None), BEST: best}
+    return Row(
+        science.__doc__,
+        {name: Contender(partial(science, make, used)) for name, make in makers.items()},
+        {"start": Measure(label), "memory": Measure("Memory (PSS) per worker then", "MiB")},
+        targets,
+    )
+
+
+SCIENCE = _science(
+    True,
+    "scale(32) until each has used xarray, SciPy and scikit-learn",
+    Gain("start", (BEST,), 5),
+    Share("memory", (BEST,), 0.35),
+)
+UNUSED = _science(False, "scale(32) with those imported and not used", Gain("start", (BEST,), 1))
 
 SIF = Row(
     sif.__doc__,

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import json
 import math
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +32,7 @@ from ..model.kinds import Kind
 from ..model.ledger import Held, Node
 from ..node import boot, lease
 from ..node.protocol import MARK, Booking, encode
+from ..planning.imports import preloadable, to_preload
 from ..settings.cluster import Settings
 from ..shell.base import LoginRefused, Process, ShellError, copy_lines, framed, lines
 from ..shell.leases import HeldLease, Leases
@@ -64,6 +66,8 @@ class LaunchContext:
     driver: Driver
     scheduler: tuple[str, int] = ("", 0)  # its protocol and port; each node finds its own route
     threaded: set[str] = field(default_factory=set)  # modules whose import starts threads
+    # Modules that workers have gone on to import, by their image and Python.
+    imported: defaultdict[Hashable, set[str]] = field(default_factory=lambda: defaultdict(set))
 
 
 class _LauncherFailed(Exception):
@@ -77,12 +81,15 @@ class _StartAgain(Exception):
 class Agent:
     """Launches one agent, sends it commands, and turns its reports into events."""
 
-    def __init__(self, context: LaunchContext, held: Held, node: Node, kind: Kind) -> None:
+    def __init__(
+        self, context: LaunchContext, held: Held, node: Node, kind: Kind, workers: int
+    ) -> None:
         """It is named after `kind`, and also serves others that have the same software."""
         self._context, self._job_id = context, held.job_id
         self._node, self._software = node, kind.software
         self.name = f"agent {node.name} {held.job_id} {kind.name}"
         self._is_part = bool(held.request and not held.request.whole)
+        self._expected, self._memory = workers, kind.memory_limit
         self.workers: dict[str, Booking] = {}
         self._ends_at = math.inf
         self._last_call: asyncio.TimerHandle | None = None
@@ -183,8 +190,12 @@ class Agent:
                 settings, software, driver, self._job_id, node, held.script()
             )
             process.write(framed(text))
+            learnt = context.imported[software.image, software.python]
+            libraries = to_preload(driver.libraries, learnt, self._expected, self._memory)
             process.write(
-                config.agent_input(settings, software, driver, node, context.keys, context.threaded)
+                config.agent_input(
+                    settings, software, driver, node, context.keys, context.threaded, libraries
+                )
             )
             async for line in lines(process.stdout):
                 if not line:
@@ -296,6 +307,9 @@ class Agent:
                 )
             case {"op": "running", "tasks": tasks}:
                 context.post(TasksRunning(tasks))
+            case {"op": "imported", "modules": modules}:
+                software = self._software
+                context.imported[software.image, software.python].update(preloadable(modules))
             case {"op": "flushed"}:
                 self._flushed.set()
             case {"op": "notice", "text": text}:

@@ -47,14 +47,16 @@ class Agents:
         if reply.status not in (0, apptainer.MISSING):  # with no Apptainer here, a node pulls it
             raise LaunchError(f"The image {image} could not be pulled:\n{reply.stderr[-2000:]}")
 
-    def start_agent(self, held: Held, node: Node, kind: Kind, early: bool = False) -> Agent:
-        """The kind's agent on that node, which is launched if there is none.
+    def start_agent(
+        self, held: Held, node: Node, kind: Kind, workers: int, early: bool = False
+    ) -> Agent:
+        """The kind's agent on that node. If there is none, one is launched for so many `workers`.
 
         What an `early` one needs may not be there yet, so it gets a second try.
         """
         here = self._agents.setdefault(node.key, {})
         if kind.software not in here:
-            agent = Agent(self._context, held, node, kind)
+            agent = Agent(self._context, held, node, kind, workers)
             agent.end_at(held.ends_at)
             task = self._tasks.start(self._run(agent, node.key, kind.software, early))
             here[kind.software] = agent, task
@@ -74,7 +76,7 @@ class Agents:
         context = self._context
         files = partial(self._files.of, kind, held.job_id, node.name, context.driver.directory)
         bookings = config.bookings(context.settings, kind, node, workers, files)
-        self.start_agent(held, node, kind).start(list(bookings))
+        self.start_agent(held, node, kind, len(workers)).start(list(bookings))
 
     def stop_worker(self, node: NodeKey, name: str) -> None:
         if agent := self._agent_of(node, name):

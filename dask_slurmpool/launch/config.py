@@ -44,8 +44,9 @@ def agent_input(
     node: Node,
     keys: dict[str, Any] | None,
     threaded: Collection[str],
+    libraries: Sequence[str],
 ) -> bytes:
-    """`threaded` are modules that have been seen to start threads."""
+    """`threaded` are modules that have been seen to start threads. `libraries` are a guess."""
     driver = job_start.inherited(driver, software.start)
     functions = {} if software.image else driver.functions
     variables = {
@@ -57,6 +58,7 @@ def agent_input(
     if settings.worker_command != DASK_WORKER:
         command = [*shlex.split(settings.worker_command), *settings.worker_args.words]
     options = {"death_timeout": settings.death_timeout or None, "interface": settings.interface}
+    unsafe = {name.partition(".")[0] for name in threaded}
     config = AgentConfig(
         distributed=distributed.__version__,
         config=dask.config.merge(_DEFAULTS, driver.config),
@@ -64,6 +66,7 @@ def agent_input(
         path=list(driver.path) if is_drivers_python(software) else [],
         imports=[name for name in software.imports if name not in threaded],
         optional_imports=[] if command else [n for n in driver.imports if n not in threaded],
+        libraries=[] if command else [n for n in libraries if n.partition(".")[0] not in unsafe],
         late_imports=[name for name in software.imports if name in threaded],
         keys=keys,
         key_directory=settings.shared_temp_directory,

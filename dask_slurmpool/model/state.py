@@ -48,6 +48,7 @@ class KindState:
     small_until: float = 0  # a large request has been refused, so new ones are for one group
     whole_refused: bool = False
     peaks: Peaks = ()
+    expected: int = 0  # workers that are wanted now, or for tasks that wait for others
     used_at: float = 0  # when it last had a task, or began to hold data
     parked: bool = False  # its data has been parked since then, for want of use
     holds_data: bool = False

@@ -173,3 +173,8 @@ LEAST_RERUNS = 3
 LARGER_STARTS_PER_FIT = 20
 # The threads that joblib is told of, where `adapt()` has no bound.
 UNBOUNDED_THREADS = 128
+
+# Libraries that only the driver is known to use may delay an agent by this much for each further
+# worker, which is less than forking that worker saves. They may take this part of its memory.
+PRELOAD_SECONDS_PER_WORKER = 0.12
+PRELOAD_MEMORY_SHARE = 0.15

@@ -87,9 +87,10 @@ class ForkedProcess:
         output: int,
         spawn_args: Callable[[], SpawnArgs],
         on_exit: Callable[[Exit], None],
+        on_imports: Callable[[list[str]], None],
     ) -> None:
         self._forker, self._output = forker, output
-        self._spawn_args, self._on_exit = spawn_args, on_exit
+        self._spawn_args, self._on_exit, self._on_imports = spawn_args, on_exit, on_imports
         self.process: ProcessHandle | None = None
         self.worker_address: str | None = None
         self.worker_dir: str | None = None
@@ -162,6 +163,8 @@ class ForkedProcess:
             handle.stop_acknowledged = True
         elif what == "stuck":
             handle.stuck = value
+        elif what == "imported":
+            self._on_imports(value)
         elif what == "halted":
             handle.halted = True
         else:

@@ -7,7 +7,7 @@ To the driver:   ready, threaded (module), notice (text), output (name, text),
                  borrow (name, least, most, tasks, stuck), repay (name, loan),
                  used (kinds: what each one's workers have used since the last such message),
                  flushed, checked (outdated),
-                 ending (it takes no more messages),
+                 ending (it takes no more messages), imported (modules),
                  running (tasks: the keys that each live worker is running, by its name)
 """
 
@@ -30,6 +30,7 @@ class AgentConfig(TypedDict):
     path: list[str]
     imports: list[str]
     optional_imports: list[str]
+    libraries: list[str]  # optional too, and only if they are installed
     late_imports: list[str]  # these start threads, so each worker imports them itself
     keys: dict[str, Any] | None
     key_directory: str | None

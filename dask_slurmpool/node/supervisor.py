@@ -165,7 +165,13 @@ class WorkerSupervisor:
             self._record_exit(outcome)
             on_exit(outcome.code)
 
-        self._process = ForkedProcess(context.forker, self.output.descriptor, spawn_args, exited)
+        self._process = ForkedProcess(
+            context.forker,
+            self.output.descriptor,
+            spawn_args,
+            exited,
+            lambda modules: context.report("imported", modules=modules),
+        )
         self.memory.watch(self._process)
         return self._process
 

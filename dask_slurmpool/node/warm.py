@@ -7,6 +7,7 @@ import importlib.util
 import os
 import sys
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 from . import entropy
@@ -76,7 +77,9 @@ def import_all(config: AgentConfig) -> None:
             if importlib.util.find_spec(name) is None:
                 sys.modules[name] = None  # type: ignore[assignment]
         threads = _threads()
-        for name in (*config["optional_imports"], *config["imports"]):
+        # The user's own come first, since they may set what a library reads as it is imported.
+        libraries = filter(_is_installed, config["libraries"])
+        for name in (*config["optional_imports"], *config["imports"], *libraries):
             try:
                 importlib.import_module(name)
             except Exception:
@@ -105,6 +108,13 @@ def _keep_unbound(cores: int) -> None:
             # A local driver, or a start-up file, was bound first. The cgroup still limits this.
             os.sched_setaffinity(0, range(os.cpu_count() or cores))
         _before_imports.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+
+
+def _is_installed(name: str) -> bool:
+    """A module of the user's own may have a library's name."""
+    spec = importlib.util.find_spec(name.partition(".")[0])
+    folders = Path(spec.origin).parts if spec and spec.origin else ()
+    return "site-packages" in folders or "dist-packages" in folders
 
 
 def _threads() -> int:

@@ -7,6 +7,7 @@ import os
 import resource
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -66,6 +67,21 @@ class RunningTasks(WorkerPlugin):
         elif finish in _RUNNING_STATES or self._keys.pop(key, None) is None:
             return
         os.pwrite(self._file, f"[{','.join(self._keys.values())}]\n".encode(), 0)
+
+
+class NewImports(WorkerPlugin):
+    """Tells what tasks have imported, so that later agents can import it for their workers."""
+
+    name = "slurmpool-new-imports"
+
+    def __init__(self, send: Callable[[tuple[str, Any]], None]) -> None:
+        self._send, self._known = send, len(sys.modules)
+
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        if start in _RUNNING_STATES and len(sys.modules) > self._known:
+            names = list(sys.modules)  # in the order of their import
+            self._send(("imported", [name for name in names[self._known :] if name.count(".") < 2]))
+            self._known = len(names)
 
 
 class ReleaseOnSecede(WorkerPlugin):
@@ -157,7 +173,13 @@ async def _run(make: partial[Worker], channel: Connection, running: int) -> None
     loop = asyncio.get_running_loop()
     pressure = MemoryPressure(channel.send)
     worker = make(
-        plugins=(RunningTasks(running), ReleaseOnSecede(), UnreadableInputs(), pressure),
+        plugins=(
+            RunningTasks(running),
+            ReleaseOnSecede(),
+            UnreadableInputs(),
+            NewImports(channel.send),
+            pressure,
+        ),
         security=keys.hardened(make.keywords["security"]),
     )
 

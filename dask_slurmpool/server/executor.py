@@ -12,7 +12,8 @@ from ..errors import LaunchError
 from ..model import actions, events
 from ..model.actions import Action
 from ..model.failures import Fault
-from ..model.ledger import Stage
+from ..model.kinds import Kind
+from ..model.ledger import Held, Node, Stage
 from ..model.sizes import count
 from ..model.state import PoolState
 from ..model.tunables import VACANCIES_HOLD
@@ -75,9 +76,9 @@ class Executor:
                 held, nodes = state.ready[allocation]
                 for node in nodes if held.request else ():
                     assert held.request
-                    agents.start_agent(held, node, held.request.kind)
+                    self._start_agent(held, node, held.request.kind, early=False)
             case actions.StartAgent(key, kind):
-                agents.start_agent(ledger.held(key.allocation), ledger.nodes[key], kind, True)
+                self._start_agent(ledger.held(key.allocation), ledger.nodes[key], kind, early=True)
                 ledger.note_agent(key, kind)
             case actions.StopAgent(key, kind):
                 agents.stop_agent(key, kind)
@@ -147,6 +148,10 @@ class Executor:
         vacancies = known if action.fit else replace(known, free=())
         self._state.amend_kind(name, split_until=now + VACANCIES_HOLD, vacancies=vacancies)
         self._journal.note(f"Job {job.job_id} has to wait, so smaller ones replace it.")
+
+    def _start_agent(self, held: Held, node: Node, kind: Kind, early: bool) -> None:
+        workers = min(node.capacity.holds(kind.size), self._state.kinds[kind.name].expected)
+        self._agents.start_agent(held, node, kind, workers, early)
 
     def _start_workers(self, action: actions.StartWorkers, now: float) -> None:
         ledger, key = self._ledger, action.node

@@ -199,7 +199,12 @@ class Reconciler:
         files.claim(files_needed(wanted) + for_parts)
         for want in wanted:
             parked = state.kinds[want.kind.name].parked or now >= want.parks_at
-            state.amend_kind(want.kind.name, peaks=want.peaks, parked=parked)
+            state.amend_kind(
+                want.kind.name,
+                peaks=want.peaks,
+                parked=parked,
+                expected=max(want.fill_up_to, want.upcoming),
+            )
         return wanted
 
     async def _perform(self, steps: Iterable[Action], now: float, pause: Yielder) -> bool:

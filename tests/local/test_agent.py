@@ -34,6 +34,7 @@ class Agent:
             path=[],
             imports=[],
             optional_imports=[],
+            libraries=[],
             late_imports=[],
             keys=None,
             key_directory=None,

@@ -30,7 +30,7 @@ class Agents:
     async def prepare(self, kind):
         pass
 
-    def start_agent(self, held, node, kind, early=False):
+    def start_agent(self, held, node, kind, workers, early=False):
         self.started_early.append((node.name, kind.name))
         self.workers[node.key] |= {}
 
