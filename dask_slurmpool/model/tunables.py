@@ -178,3 +178,5 @@ UNBOUNDED_THREADS = 128
 # worker, which is less than forking that worker saves. They may take this part of its memory.
 PRELOAD_SECONDS_PER_WORKER = 0.12
 PRELOAD_MEMORY_SHARE = 0.15
+# A library that workers have used may take this part.
+LEARNT_MEMORY_SHARE = 1 / 3

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from ..model.tunables import PRELOAD_MEMORY_SHARE, PRELOAD_SECONDS_PER_WORKER
+from ..model.tunables import LEARNT_MEMORY_SHARE, PRELOAD_MEMORY_SHARE, PRELOAD_SECONDS_PER_WORKER
 
 
 class Cost(NamedTuple):
@@ -53,6 +53,7 @@ def to_preload(
     mebibytes, chosen = PRELOAD_MEMORY_SHARE * memory / 2**20, list[str]()
     for library, cost in LIBRARIES.items():
         known = [name for name in in_workers if name.partition(".")[0] == library]
+        known *= cost.mebibytes * 2**20 <= LEARNT_MEMORY_SHARE * memory  # a larger kind used it
         guessed = [name for name in in_driver if name.partition(".")[0] == library]
         affordable = cost.seconds <= seconds and cost.mebibytes <= mebibytes
         if guessed and affordable and cost.for_tasks and cost.needs in ("", *chosen):

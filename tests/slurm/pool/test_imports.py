@@ -154,7 +154,7 @@ def test_a_library_that_the_image_lacks_or_that_is_the_users_own_is_left_out(
         (1, GIB, ["torch"]),
         (4, GIB, ["xarray", "torch"]),
         (16, GIB, ["xarray", "scipy", "scipy.stats", "sklearn", "torch"]),
-        (128, GIB // 4, ["xarray", "torch"]),
+        (128, GIB // 4, ["xarray"]),
     ],
 )
 def test_guesses_stay_within_the_time_that_forking_saves_and_a_part_of_the_memory(
