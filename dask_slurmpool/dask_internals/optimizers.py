@@ -87,7 +87,8 @@ def _to_dataframe(
 
 def _lookup(self: GlobalMethod, instance: Any, owner: Any = None) -> Any:
     method = _dasks_lookup(self, instance, owner)
-    return _KeepKinds(method) if self._key in _SETTINGS else method
+    of_item = getattr(owner, "__name__", "") == "Item"
+    return _KeepKinds(method, of_item=of_item) if self._key in _SETTINGS else method
 
 
 @dataclass(frozen=True)  # Dask optimises collections together if their optimisers are equal
@@ -99,6 +100,8 @@ class _KeepKinds:
 
     optimizer: Any
     received: bool = field(default=False, compare=False)
+    # A bag's reduction looks for its layer by name, which culling changes. It takes a dict too.
+    of_item: bool = field(default=False, compare=False)
 
     def __call__(self, graph: Any, keys: Any, **options: Any) -> Any:
         layers = getattr(graph, "layers", {})
@@ -109,7 +112,10 @@ class _KeepKinds:
         result = (
             graph if self.optimizer is dont_optimize else self._run(graph, tagged, keys, options)
         )
-        return result if self.received else marked(result, _names_a_kind)
+        if self.received:
+            return result
+        result = marked(result, _names_a_kind)
+        return ensure_dict(result) if self.of_item else result
 
     def _run(
         self, graph: HighLevelGraph, tagged: dict[str, Layer], keys: Any, options: dict[str, Any]

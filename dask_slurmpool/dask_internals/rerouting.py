@@ -144,8 +144,15 @@ class Rerouting(SchedulerPlugin):
             else:
                 self._unresolved[needs].add(task)
                 self._wake()
-        if needs != needs_of(task):
-            task.resource_restrictions = dict(needs)
+        if needs == needs_of(task):
+            return
+        task.resource_restrictions = dict(needs)
+        kind = self._kinds.get(needs[0][0]) if needs else None
+        if kind and kind.base and task.worker_restrictions and self._holds.is_pinned(task):
+            text = (
+                f"Task {task.key!r} needs a new worker of {kind.size}, but `workers=` names others."
+            )
+            self._holds.fail_soon(task, SettingsError(f"{text} Leave one of the two out."))
 
 
 def _checked(needs: Needs, sizes: Collection[str]) -> Needs:

@@ -14,7 +14,8 @@ from distributed.core import Status
 from .hardware import oom_kills
 from .protocol import OOM_KILLED
 
-_STUCK_SECONDS = 2
+# A worker that has been stuck before is leaking, so it need not prove it for as long again.
+_STUCK_SECONDS, _STUCK_AGAIN_SECONDS = 2, 0.3
 # How `subprocess`, shells, `concurrent.futures`, loky and srun tell of a process that was killed.
 _KILLED = re.compile(r"SIGKILL|(?<![\w.])(-9|137|253)\b|terminated abruptly|Killed")
 
@@ -90,9 +91,10 @@ class MemoryPressure(WorkerPlugin):
             self._unchanged = None, now
             return
         in_memory = len(getattr(worker.data, "fast", worker.data))
+        raised = worker.memory_manager.memory_pause_fraction > self._pause
         if self._unchanged[0] != in_memory:
             self._unchanged = in_memory, now
-        elif now - self._unchanged[1] >= _STUCK_SECONDS:
+        elif now - self._unchanged[1] >= (_STUCK_AGAIN_SECONDS if raised else _STUCK_SECONDS):
             self._unchanged = None, now
             limit = int(1.1 * worker.monitor.get_process_memory() / self._pause)
             self._tell_agent(("stuck", Stuck(limit, self._last_task)))

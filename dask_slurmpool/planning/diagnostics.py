@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..errors import NoRoomError, SlurmPoolError, nearest
+from ..errors import NoRoomError, SlurmPoolError
 from ..model.actions import Action, FailTask, FailTasks, Stuck, SubmitJob
 from ..model.events import Notice
 from ..model.kinds import Kind
@@ -18,6 +18,7 @@ from ..model.targets import Observation, WorkerTargets
 from ..model.tunables import GRACE, LONG_WAIT
 from .offers import suits
 from .shapes import OWN_LIMIT
+from .sizing import meant
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,11 @@ class Diagnostics:
             )
         needed = want.over_maximum and self._seen.demand[kind.name].tasks
         if needed and self._lasted(("maximum", kind.name)) >= GRACE:
+            bounds = self._state.targets.adapt(kind.name)
+            beside = ", beside its minimum" * bool(bounds and any(bounds.minimum))
             return NoRoomError(
                 f"The maximum of adapt() leaves no room for one worker of kind {kind.name!r} "
-                f"({kind.size}), beside its minimum. Raise the maximum."
+                f"({kind.size}){beside}. Raise the maximum."
             )
         return None
 
@@ -279,7 +282,7 @@ def _what_is_wrong(needs: Mapping[str, float], kinds: Mapping[str, Kind]) -> str
     offered = {name for kind in kinds.values() for name in kind.resources}
     for name, amount in needs.items():
         if name not in offered:
-            return nearest(name, [*offered, *SIZES])
+            return meant(name, [*offered, *SIZES])
         most = max(kind.resources.get(name, 0) for kind in kinds.values())
         if amount > most and name in kinds:
             return (

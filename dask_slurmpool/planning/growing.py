@@ -254,6 +254,21 @@ class Growth:
                 room.free = Size()
                 if names:
                     yield Drain(tuple(names))
+            elif want.kind.base and not self._have[want.kind.name]:
+                yield from self._vacate_for(want)
+
+    def _vacate_for(self, size: WorkerTargets) -> Iterator[Action]:
+        """No held node is large enough for a size, so its base gives one back and asks for none."""
+        base = size.kind.base
+        assert base
+        self._to_provision[base] = self._to_fill[base] = 0
+        nodes = (room.node for room in self._current if room.node and room.request)
+        own = [node for node in nodes if {kind for kind, _ in node.census} <= {base}]
+        if any(state not in LIVE for node in own for _, state in node.census):
+            return  # one is on its way out
+        free = [node for node in own if not any(self._load(name).pinned for name in node.workers)]
+        if (node := min(free, key=lambda node: len(node.workers), default=None)) and node.workers:
+            yield Drain(tuple(node.workers))
 
     def _evictions(self, room: Room, want: WorkerTargets) -> list[str] | None:
         """Who must leave the node for one worker of `want` to fit; None if that cannot be."""

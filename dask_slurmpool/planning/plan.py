@@ -55,7 +55,9 @@ def plan(
     for want in wanted:
         yield from shrink(holdings, want, ending, load)
     yield from _start_agents_ahead(holdings, wanted, ending)
-    yield from review_sizes(holdings, wanted, load, longest_task, growth.stuck, now)
+    # A size that is stuck is given room. A successor beside it would only exceed `max_nodes`.
+    sized = any(want.kind.base and want.fill_up_to for want in wanted)
+    yield from review_sizes(holdings, wanted, load, longest_task, growth.stuck and not sized, now)
     in_use = growth.needed | {node.allocation for node in holdings.nodes if node.workers}
     yield from _release(holdings, [] if growth.stuck else wanted, in_use, closing, now)
 

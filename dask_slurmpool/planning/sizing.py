@@ -21,6 +21,7 @@ from ..model.tunables import MANY_SIZES, MOST_KINDS
 
 _MIB = 2**20
 _LEAST_MEMORY = 10**6
+_SYNONYMS = {"cpu": "cores", "cpus": "cores", "threads": "cores", "mem": "memory", "ram": "memory"}
 
 
 class Choice(NamedTuple):
@@ -40,7 +41,7 @@ def choose(
     offered = {name for kind in kinds.values() for name in kind.extra_resources}
     unknown = [] if state.config.hidden_resources else [n for n, _ in others if n not in offered]
     if unknown or len(named) > 1:
-        hint = nearest(unknown[0], [*kinds, *sizes]) if unknown else " It can name only one kind."
+        hint = meant(unknown[0], [*kinds, *sizes]) if unknown else " It can name only one kind."
         return NoRoomError(f"No kind of worker offers the resources {dict(needs)}.{hint}")
     if 0 < asked.get("memory", 0) < _LEAST_MEMORY:
         return SettingsError(
@@ -61,11 +62,17 @@ def choose(
         return _too_large(least, base, its.offer.sizes)
     library_threads = None if "cores" in asked else like.software.library_threads
     kind = _existing(least, base, library_threads, kinds.values()) or _derive(
-        base, _rounded(least, base, nodes), library_threads
+        base, _rounded(least, base, nodes, state.targets.adapt(base.name)), library_threads
     )
     if kind.name not in kinds and sum(bool(other.base) for other in kinds.values()) >= MOST_KINDS:
         return SettingsError(f"Tasks can ask for {MOST_KINDS} sizes of worker at most. Use fewer.")
     return Choice(kinds.get(kind.name, kind), ((kind.name, 1), *others))
+
+
+def meant(resource: str, known: Collection[str]) -> str:
+    """A suggestion for a resource that nothing offers."""
+    word = resource.lower()
+    return nearest(_SYNONYMS.get(word, word), known) or nearest(resource, known)
 
 
 def targets_of_sizes(kinds: Mapping[str, Kind], by_kind: Mapping[str, Target]) -> dict[str, Target]:
@@ -134,15 +141,17 @@ def _least_size(asked: Mapping[str, float], kind: Kind) -> Size:
     )
 
 
-def _rounded(least: Size, base: Kind, nodes: Collection[Size]) -> Size:
-    """Up to a step, but never past the nodes that could hold it."""
+def _rounded(least: Size, base: Kind, nodes: Collection[Size], bounds: Adapt | None) -> Size:
+    """Up to a step, but never past the nodes that could hold it, or a limit that it is within."""
     cores, memory = _step_up(int(least.cores), 1), _step_up(least.memory, base.memory_limit)
     if nodes and not any(node.holds(Size(cores, memory, least.gpus)) for node in nodes):
         node = max(nodes, key=lambda node: (node.memory, node.cores))
         cores, memory = min(cores, int(node.cores)), min(memory, node.memory)
     if base.max_memory and least.memory <= base.max_memory:
         memory = min(memory, base.max_memory)
-    return Size(cores, memory, least.gpus)
+    most = bounds.maximum if bounds else UNLIMITED
+    cores = int(max(least.cores, min(cores, most.cores)))
+    return Size(cores, int(max(least.memory, min(memory, most.memory))), least.gpus)
 
 
 def _step_up(amount: float, unit: int) -> int:

@@ -73,6 +73,11 @@ OF_BAGS = {
     "unoptimised": lambda bag: (
         bag.map(lambda n: [n]).to_dataframe({"n": int}, optimize_graph=False).n.compute()
     ),
+    "a reduction": lambda bag: (
+        bag.reduction(list, lambda parts: [n for part in parts for n in part])
+        .to_delayed()
+        .compute()
+    ),
     "an argument": lambda bag: dask.delayed(list)(bag).compute(),
 }
 OF_DELAYED = {

@@ -38,6 +38,17 @@ def test_it_gets_a_worker_of_that_size_which_goes_afterwards(make, machine, how)
     assert future.result()["memory"] == 1024
 
 
+def test_a_size_cannot_be_had_on_a_worker_that_is_named(make):
+    cluster, client = make(site="local", **SMALL, n_workers=1)
+    cluster.wait_for_workers(1)
+    with pytest.raises(SettingsError, match=r"needs a new worker .* but `workers=` names others"):
+        client.submit(me, resources={"memory": "600MiB"}, workers=list(client.nthreads())).result(
+            30
+        )
+    with pytest.raises(NoRoomError, match="Did you mean 'cores'"):
+        client.submit(me, resources={"CPUs": 2}).result(30)
+
+
 def test_it_has_the_software_of_the_kind_that_it_names_or_runs_under(make, machine):
     machine(8, 4096)
     kinds = {name: {**SMALL, "env": {"WHICH": name}} for name in "ab"}

@@ -131,6 +131,33 @@ def test_a_full_pool_at_max_nodes_makes_room_for_a_size_and_takes_it_back(simula
     assert (sim.running(), sim.work.failed) == ({"small": 16, name: 0}, {})
 
 
+@pytest.mark.parametrize("after_a_sized_task", [False, True])
+def test_a_size_that_needs_the_only_node_gets_it_and_max_nodes_holds(simulate, after_a_sized_task):
+    sim = simulate(SMALL, max_nodes=1, shared=True)
+    sim.run(1)
+    name = kind_for(sim, cores=13)
+    sim.work.set_tasks(name, int(after_a_sized_task))
+    sim.run(5)
+    sim.work.set_tasks(name, 0)
+    sim.target("small", 1)
+    sim.run(8)
+    sim.work.set_tasks(name, 1)
+    sim.run(60)
+    assert (sim.running(), sim.work.failed) == ({"small": 0, name: 1}, {})
+    assert len(sim.slurm.jobs) == 1
+    sim.work.set_tasks(name, 0)
+    sim.run(60)
+    assert sim.running() == {"small": 1, name: 0}
+    assert [job.size.cores for job in sim.slurm.jobs.values()] == [1]
+
+
+def test_a_size_is_not_rounded_past_adapts_maximum(simulate):
+    sim = simulate(SMALL)
+    sim.target("small", Adapt(maximum=Budget(9, 5, 7 * GIB)))
+    name = kind_for(sim, cores=5, memory=6.5 * GIB)
+    assert sim.ledger.kinds[name].size == Size(5, 7 * GIB)
+
+
 def test_gpus_come_from_the_kind_that_has_them(simulate):
     sim = simulate(WITH_GPUS, size=(16, 64 * GIB, 4))
     sim.target(None, Adapt())
