@@ -46,7 +46,7 @@ def test_a_size_cannot_be_had_on_a_worker_that_is_named(make):
             30
         )
     with pytest.raises(NoRoomError, match="Did you mean 'cores'"):
-        client.submit(me, resources={"CPUs": 2}).result(30)
+        client.submit(me, 1, resources={"CPUs": 2}).result(30)
 
 
 def test_it_has_the_software_of_the_kind_that_it_names_or_runs_under(make, machine):
