@@ -70,10 +70,16 @@ class SshAccess:
     is_far = True
 
     def __init__(
-        self, site: str, name: str | None, python: Sequence[str] = (), silence: float = SILENCE
+        self,
+        site: str,
+        name: str | None,
+        python: Sequence[str] = (),
+        silence: float = SILENCE,
+        only_looks: bool = False,
     ) -> None:
         """Without a `python`, that of the pool `name` is tried first. Raises `ShellError`."""
         self._site, self._name, self._python, self._silence = site, name, python, silence
+        self._only_looks = only_looks  # for pools that exist already
         self._listener: socket.socket | None = None
         self.needs_user = False
         self._log_in(may_ask=True)
@@ -151,6 +157,9 @@ class SshAccess:
                 self._has_gateway = True
                 return
             tried.append((python, theirs))
+        if self._only_looks and not self._python and not any(t for p, t in tried if p != "python3"):
+            which = f"no pool named {self._name!r}" if self._name else "no pool"
+            raise SettingsError(f"There is {which} at {self._site}.")
         python, theirs = next((pair for pair in tried if pair[1]), tried[-1])
         problem = f"has {versions.differences(theirs)}" if theirs else "cannot be run"
         raise SettingsError(
@@ -170,7 +179,7 @@ class SshAccess:
             [f"sh ~/{records.ROOT}/{records.folder_name(self._name)}/python"] if self._name else []
         )
         newest = f'sh "$(ls -t ~/{records.ROOT}/*/python 2>/dev/null | head -n 1)"'
-        return [*own, "python3", *([] if self._name else [newest])]
+        return [*own, "python3", *[newest] * (self._only_looks or not self._name)]
 
 
 def access_to(site: str | None, name: str | None, python: Sequence[str] = ()) -> Access:
@@ -178,6 +187,6 @@ def access_to(site: str | None, name: str | None, python: Sequence[str] = ()) ->
     if not is_over_ssh(site):
         return DirectAccess()
     try:
-        return SshAccess(str(site), name, python)
+        return SshAccess(str(site), name, python, only_looks=True)
     except ShellError as error:
         raise SettingsError(f"site={site!r}: {error}") from None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import SettingsError
+from ..errors import SettingsError, SlurmPoolError
 from ..model.driver import Driver
 from ..settings import job_class, values
 from ..settings.arguments import Arguments, changed_jobqueue_config, collect_arguments, is_over_ssh
@@ -51,6 +51,7 @@ def open_server(call: Call, driver: Driver) -> RemoteServer | None:
     server, lasting = arguments.server, not arguments.shutdown_on_close
     over_ssh = is_over_ssh(arguments.site)
     if server == "driver" or (server == "auto" and not (lasting or over_ssh)):
+        _warn_of_namesake(call.name)
         return None
     if lasting and call.name is None:
         raise SettingsError("With shutdown_on_close=False, give a `name` to find the pool by.")
@@ -110,6 +111,17 @@ def _open_over_ssh(call: Call, driver: Driver) -> RemoteServer | None:
             *(portable(driver), logger.getEffectiveLevel()),
         )
         return RemoteServer(access, pool, "client" if lasting else "owner")
+
+
+def _warn_of_namesake(name: str | None) -> None:
+    with contextlib.suppress(OSError, ValueError, SlurmPoolError):
+        record = records.read(records.pool_name(name)) if name else None
+        if record and (record.saved or record.phase == "running"):
+            logger.warning(
+                "This is not the pool %r that is running or has saved datasets. For that one, pass "
+                "shutdown_on_close=False or use SlurmCluster.from_name.",
+                name,
+            )
 
 
 def _name(call: Call) -> str | None:

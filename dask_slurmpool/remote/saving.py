@@ -22,8 +22,8 @@ async def save(server: PoolServer, record: Record, seconds: float) -> Record:
     unfinished = server.unfinished_tasks()
     tasks = [f"{count(unfinished, 'task')} had not finished"] if unfinished else []
     # Beside the parked results, the files are linked and not copied.
-    name = Path(record.saved_in).name or _PREFIX + record.job_name.rpartition("-")[2]
-    folder = server.parked_beside() / name
+    new = server.parked_beside() / (_PREFIX + record.job_name.rpartition("-")[2])
+    folder = Path(record.saved_in or new)
     try:
         async with asyncio.timeout(seconds):
             saved = await server.save_datasets(folder)
@@ -31,8 +31,6 @@ async def save(server: PoolServer, record: Record, seconds: float) -> Record:
         why = f"it took over {seconds:.0f} s" if isinstance(error, TimeoutError) else repr(error)
         failure = f"anything that this server has published, since saving failed: {why}"
         return dataclasses.replace(record, unsaved=[failure, *tasks])
-    if record.saved_in != str(folder):
-        await asyncio.to_thread(delete, record)
     return dataclasses.replace(
         record,
         saved=list(map(str, saved.names)),
@@ -48,8 +46,8 @@ async def restore(server: PoolServer, record: Record) -> Record:
     if names:
         logger.info("The saved datasets are published again: %s.", ", ".join(names))
     if lost := [name for name in record.saved if name not in names]:
-        logger.warning("These are no longer in %s: %s.", record.saved_in, ", ".join(lost))
-    return dataclasses.replace(record, saved=names)
+        logger.warning("These are not in %s just now: %s.", record.saved_in, ", ".join(lost))
+    return dataclasses.replace(record, saved=names + lost)
 
 
 def delete(record: Record) -> None:

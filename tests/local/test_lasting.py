@@ -163,6 +163,38 @@ def test_the_commands_tell_a_live_pool_from_a_hung_one_and_a_dead_one(home, said
     assert not Path("x").exists()
 
 
+def test_a_saved_dataset_outlasts_a_restart_a_wrong_environment_and_a_missing_folder(home, said):
+    class Fussy:
+        def __reduce__(self):
+            return Path.read_text, (home / "needed",)
+
+    def stop():
+        cli("stop", NAME)
+        assert cli("status", NAME)["saved"] == ["fussy"]
+
+    (home / "needed").write_text("loaded")
+    with SlurmCluster(**LASTING, n_workers=1) as cluster, cluster.get_client() as client:
+        wait(fussy := client.submit(Fussy))
+        client.publish_dataset(fussy=fussy)
+    stop()
+    (home / "needed").rename(home / "away")
+    with SlurmCluster.from_name(NAME) as cluster, cluster.get_client() as client:
+        with pytest.raises(SlurmPoolError, match=r"cannot unpickle.*FileNotFoundError"):
+            client.submit(id, client.get_dataset("fussy")).result(30)
+        client.restart()
+    stop()
+    (folder,) = home.glob("**/slurmpool-saved-*")
+    folder.rename(home / "unmounted")
+    with SlurmCluster(**LASTING):
+        (home / "unmounted").rename(folder)
+    stop()
+    (home / "away").rename(home / "needed")
+    with SlurmCluster(site="local", cores=1, memory="1GiB", name=NAME):
+        assert "This is not the pool" in said[-1]
+    with SlurmCluster.from_name(NAME) as cluster, cluster.get_client() as client:
+        assert client.get_dataset("fussy").result() == "loaded"
+
+
 def test_finished_datasets_are_saved_whenever_it_ends_unasked(home, said):
     with SlurmCluster(**LASTING, no_client_timeout=1) as cluster, cluster.get_client() as client:
         cluster.add_kind("later", {"cores": 1, "memory": "512MiB"})

@@ -51,6 +51,7 @@ class Parking:
         self.folder = Folder(scheduler, [] if directory is False else candidates(directory), post)
         self.saver = Saver(self.folder, self.replicas, cost_of)
         self.loader = Loader(scheduler, self.folder, self.replicas, rerouting, kinds, post)
+        self.restored: set[Key] = set()  # names of datasets that an earlier pool had saved
         self.seconds = 0.0  # that the fullest node would take to park all that it holds
         self._scheduler, self._post, self._tasks = scheduler, post, Tasks()
         self._checking: asyncio.Task[None] | None = None

@@ -10,6 +10,7 @@ a pickle of built-in types:
 """
 
 import asyncio
+import contextlib
 import os
 import pickle
 import secrets
@@ -45,6 +46,7 @@ class Saved(NamedTuple):
 async def save(scheduler: Scheduler, parking: Parking, folder: Path) -> Saved:
     """Replace `folder` with one that has the finished datasets; or remove it, if there are none.
 
+    An earlier copy goes only if it is replaced, or this pool has had it and unpublished it.
     Workers park what only they have, so call this before they go. Raises `OSError`, and then
     leaves the earlier folder as it was.
     """
@@ -64,13 +66,22 @@ async def save(scheduler: Scheduler, parking: Parking, folder: Path) -> Saved:
                     f"{missing!r} could not be parked: {failures.get(missing, 'it was lost')}"
                 )
         names = [name for name in finished if name not in left_out]
-        index = {
+        index: dict[str, Any] = {
             "version": _VERSION,
             "datasets": [(name, *_plain(published[name])) for name in names],
             "files": _contents(parking, {task for name in names for task in finished[name]}),
         }
-        await in_thread(_write, folder, index, parking.folder.path)
-    return Saved(names, left_out)
+        sources = {number: Path(parking.folder.file(number)) for number in index["files"]}
+        earlier = None
+        with contextlib.suppress(SlurmPoolError):  # damaged since this pool read it
+            earlier = await in_thread(_read_index, folder)
+        dropped = {*names, *(parking.restored - published.keys())}
+        kept = _carry_over(earlier, dropped, folder, index, sources) if earlier else []
+        await in_thread(_write, folder, index, sources)
+    left_out |= {
+        name: f"{left_out[name]}; its earlier copy is kept" for name in kept if name in left_out
+    }
+    return Saved(names + kept, left_out)
 
 
 async def restore(scheduler: Scheduler, parking: Parking, folder: Path) -> list[Key]:
@@ -96,7 +107,8 @@ async def restore(scheduler: Scheduler, parking: Parking, folder: Path) -> list[
             "data": Serialized(header, frames),
             "keys": keys,
         }
-    return [dataset[0] for dataset in index["datasets"]]
+    parking.restored.update(names := [dataset[0] for dataset in index["datasets"]])
+    return names
 
 
 def _unfinished(tasks: Sequence[TaskState | None]) -> str:
@@ -130,13 +142,32 @@ def _contents(parking: Parking, tasks: set[TaskState]) -> dict[int, Any]:
     return found
 
 
-def _write(folder: Path, index: dict[str, Any], parked_in: str | None) -> None:
+def _carry_over(
+    earlier: dict[str, Any],
+    dropped: set[Key],
+    folder: Path,
+    index: dict[str, Any],
+    sources: dict[int, Path],
+) -> list[Key]:
+    """Add the earlier save's other datasets to `index`, and their files to `sources`."""
+    datasets = [dataset for dataset in earlier["datasets"] if dataset[0] not in dropped]
+    keys = {key for dataset in datasets for key in dataset[1]}
+    index["datasets"] += datasets
+    for old, (kind, results) in earlier["files"].items():
+        if wanted := [result for result in results if result[0] in keys]:
+            number = max(sources, default=0) + 1
+            index["files"][number], sources[number] = (kind, wanted), folder / str(old)
+    return [dataset[0] for dataset in datasets]
+
+
+def _write(folder: Path, index: dict[str, Any], sources: Mapping[int, Path]) -> None:
     new, old = folder.with_name(f"{folder.name}.{secrets.token_hex(4)}.new"), _previous(folder)
     try:
         if index["datasets"]:
             files.create(str(new))
-            for number in index["files"]:
-                _link(Path(f"{parked_in}/{number}"), new / str(number))
+            for number, source in sources.items():
+                if source.exists():  # or else only its own results are lost
+                    _link(source, new / str(number))
             record = pickle.dumps(index, protocol=5)
             ((_, size, checksum),) = files.write(str(new / "index"), [[record]], len(record))  # type: ignore[misc, str-unpack]
             with (new / "index").open("ab") as file:

@@ -156,7 +156,8 @@ class Loader:
             if (place := self._replicas.places.get(key)) is None:
                 continue
             writer = kinds.get(self._replicas.files[place[0]].kind or "")
-            if writer and ours and ours.reads_data_of(writer):
+            alike = writer and ours and ours.reads_data_of(writer)
+            if alike and is_computable(scheduler.tasks[key]):
                 hopeless.append(key)
             else:
                 self._rerouting.follow_input(

@@ -40,6 +40,11 @@ def at_the_site(word):
     return [line for line in processes_of_user("login") if word in line]
 
 
+def test_a_name_that_no_pool_has_is_not_taken_for_a_wrong_python(terminal):
+    with pytest.raises(CellError, match="no pool named 'typo'"):
+        terminal()(f"SlurmCluster.from_name('typo', site={SITE!r})")
+
+
 def test_work_goes_on_without_the_link_and_the_driver_and_is_there_later(terminal, folder):
     first = terminal()
     first(f"cluster = {LASTING}")
