@@ -44,15 +44,19 @@ class Tasks:
 
 
 class Yielder:
-    """Await it between the steps of long work: it yields to the event loop once a time slice."""
+    """Await it between the steps of long work: it yields to the event loop once a time slice.
+
+    Coroutines that share one take turns, so that their slices do not add up.
+    """
 
     def __init__(self) -> None:
-        self._since = time.perf_counter()
+        self._since, self._turn = time.perf_counter(), asyncio.Lock()
 
     async def __call__(self) -> None:
         if time.perf_counter() - self._since > TIME_SLICE:
-            await asyncio.sleep(0)
-            self._since = time.perf_counter()
+            async with self._turn:
+                await asyncio.sleep(0)
+                self._since = time.perf_counter()
 
 
 def unexpected(error: Exception, where: str) -> Notice:

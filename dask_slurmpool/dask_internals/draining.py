@@ -133,13 +133,13 @@ class WorkerDrain:
     async def _release(self, keys: Iterable[Key]) -> None:
         scheduler, worker = self._scheduler, self._worker
         for batch in partition_all(_KEYS_AT_ONCE, keys):
+            await self._handover.pause()
             if worker.status != Status.closed:
                 # A worker that was paused may have said "running" since.
                 scheduler.handle_worker_status_change(Status.closing_gracefully, worker, STIMULUS)
             tasks = filter(None, map(scheduler.tasks.get, batch))
             back = {task.key: "released" for task in tasks if task.processing_on is worker}
             scheduler.transitions(back, STIMULUS)  # type: ignore[arg-type]
-            await asyncio.sleep(0)
 
     async def _save(self, at_once: bool, deadline: float) -> None:
         """Returns once the worker has nothing left that could be saved."""
@@ -165,7 +165,7 @@ class WorkerDrain:
             elif left:
                 continue
             await self._let_go()
-            # No await lies between this last look at its data and its removal.
+            # A task may have finished meanwhile, or another holder begun to drain.
             if not any(map(handover.is_only_here, worker.has_what - {*left})):
                 return
 
@@ -183,12 +183,12 @@ class WorkerDrain:
         """Drop the replicas that are safe elsewhere. Dask's removal would do all in one go."""
         worker = self._worker
         for batch in partition_all(_KEYS_AT_ONCE, list(worker.has_what)):
+            await self._handover.pause()
             for task in batch:
                 if task in worker.has_what and not (
                     task.actor or self._handover.is_only_here(task)
                 ):
                     self._scheduler.remove_replica(task, worker)
-            await asyncio.sleep(0)
 
     async def _watch(self) -> None:
         """A task that holds the GIL, or a file system that hangs, must not keep the node."""

@@ -10,7 +10,6 @@ from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
 from ..node.plugin import KEYS_AT_ONCE
-from ..tasks import Yielder
 from .parking import Parking
 from .parking.saving import FILE_BYTES, Failures
 
@@ -35,6 +34,7 @@ class Handover:
         """`recipients(True)` are staying workers that are sure to unpickle its results."""
         self._scheduler, self._worker = scheduler, worker
         self._parking, self._recipients = parking, recipients
+        self.pause = parking.saver.pause
 
     @property
     def progress_at(self) -> float:
@@ -53,10 +53,9 @@ class Handover:
 
     async def only_here(self, tasks: Sequence[TaskState]) -> list[TaskState]:
         found: list[TaskState] = []
-        pause = Yielder()
         for start in range(0, len(tasks), KEYS_AT_ONCE):
+            await self.pause()
             found += filter(self.is_only_here, tasks[start : start + KEYS_AT_ONCE])
-            await pause()
         return found
 
     async def run(self, tasks: list[TaskState], urgent: bool) -> Failures:
@@ -97,13 +96,12 @@ class Handover:
         excess = [(worker.nbytes - limits[i], i) for i, worker in enumerate(recipients)]
         heapq.heapify(excess)
         shares: defaultdict[int, list[TaskState]] = defaultdict(list)
-        pause = Yielder()
         for task in tasks if recipients else ():
             over, index = excess[0]
             if not only_with_room or over + task.get_nbytes() <= 0:
                 heapq.heapreplace(excess, (over + task.get_nbytes(), index))
                 shares[index].append(task)
-            await pause()
+            await self.pause()
         failures: Failures = {}
         # One at a time: they would share this worker's connection and CPU anyway.
         for index, share in shares.items():

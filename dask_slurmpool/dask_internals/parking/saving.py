@@ -114,6 +114,7 @@ class Saver:
         """`cost_of` gives the seconds that it would take to compute a result again."""
         self.speed: float | None = None  # of one node, in bytes a second
         self.written_at = -math.inf
+        self.pause = Yielder()  # for all drains, of which there may be thousands at once
         self.files_stay = asyncio.Lock()  # while it is held, none is deleted or rewritten
         self._folder, self._replicas, self._cost_of = folder, replicas, cost_of
         self._numbers = itertools.count(1)
@@ -127,13 +128,13 @@ class Saver:
     async def save(self, worker: WorkerState, tasks: Iterable[TaskState]) -> Failures:
         """Returns once each result is parked, has failed, or is no longer on the worker."""
         failures: Failures = {}
-        queue, pause = _Queue(self._waiting), Yielder()
+        queue = _Queue(self._waiting)
         self._queues += 1
         try:
             for task in tasks:
                 cost = self._cost_of(task.key) if is_computable(task) else None
                 queue.add(_Result(task, rank(cost), task.get_nbytes() + _RECORD_BYTES))
-                await pause()
+                await self.pause()
             await asyncio.sleep(_SETTLE_SECONDS)
             if await self._folder.open(worker):
                 await self._work_off(worker, queue, failures)
@@ -190,6 +191,7 @@ class Saver:
             scattered = first_rank == IRREPLACEABLE
             while not scattered and time.monotonic() < turn_at and self._has_scattered_to_write():
                 await asyncio.sleep(_SETTLE_SECONDS)
+            await self.pause()
             direct, room = await self._folder.sees(worker), await self._free_room()
             batch = [r for r in queue.take(min(largest, FILE_BYTES)) if self._is_due(r, worker)]
             failures |= {r.task.key: error for r in batch if r.size > largest}
@@ -212,7 +214,6 @@ class Saver:
                 self._scattered_writes -= scattered
                 for result in again:
                     queue.add(result)
-            await asyncio.sleep(0)
 
     def _has_scattered_to_write(self) -> bool:
         return bool(self._waiting[IRREPLACEABLE] or self._scattered_writes)
@@ -242,6 +243,7 @@ class Saver:
                     async with self._relays:
                         records = await folder.ask(worker, "encode", keys)
                         outcomes += await folder.run(files.write, path, records, limit)
+                await self.pause()
         finally:
             throughput.count(-1)
         self.written_at = time.monotonic()
