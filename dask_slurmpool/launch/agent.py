@@ -91,6 +91,7 @@ class Agent:
         self._is_part = bool(held.request and not held.request.whole)
         self._expected, self._memory = workers, kind.memory_limit
         self.workers: dict[str, Booking] = {}
+        self._stopping: set[str] = set()  # told to, and not yet reported as ended
         self._ends_at = math.inf
         self._last_call: asyncio.TimerHandle | None = None
         self._flushed = asyncio.Event()
@@ -104,6 +105,7 @@ class Agent:
 
     def stop(self, name: str) -> None:
         if self._ready:
+            self._stopping.add(name)
             self._ready[0].write(encode({"op": "stop", "name": name}))
         elif self.workers.pop(name, None):
             self._context.post(WorkerRemoved(name))
@@ -230,7 +232,9 @@ class Agent:
 
     async def _let_workers_save(self, held: HeldLease) -> None:
         """The agent takes no more messages. If its lease lasts, then so do its workers."""
-        self._ready, saving = None, set(self.workers)
+        self._ready, saving = None, self.workers.keys() - self._stopping
+        while self._stopping:  # their reports would come too late
+            self.stop(self._stopping.pop())
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(held.dropped.wait(), _GUARD_NOTICES_SECONDS)
             return
@@ -300,6 +304,7 @@ class Agent:
                     raise _StartAgain
             case {"op": "ended", "name": name, "error": error, "retryable": retryable}:
                 del self.workers[name]
+                self._stopping.discard(name)
                 words = f"Worker {name} {error}. Its log ends:\n{context.logs.tail(name)}"
                 context.logs.retire(name)
                 context.post(
