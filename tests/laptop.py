@@ -69,7 +69,10 @@ class Terminal:
     def press_ctrl_c_during(self, source):
         """`source` prints "now" when it is time."""
         self._socket.sendall(json.dumps(source).encode() + b"\n")
-        assert b"now" in self._socket.recv(1 << 16)
+        output = b""
+        while b"now" not in output:  # the last answer's line ending may come first
+            output += (chunk := self._socket.recv(1 << 16))
+            assert chunk, f"Python has exited: {output!r}"
         self._socket.sendall(b"\x03")
         return self._answer()
 
