@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from dask_slurmpool.cli import main
 
 IMAGES = "/opt/sw/images"
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 def eventually(condition, seconds=30, what=None):

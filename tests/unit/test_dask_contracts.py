@@ -32,6 +32,7 @@ from distributed.comm import Comm
 from distributed.core import Status
 from distributed.diskutils import WorkSpace
 from distributed.protocol.serialize import ToPickle
+from support import LOOPBACK
 
 from dask_slurmpool import SlurmCluster
 from dask_slurmpool.dask_internals.demand import awaited_by_tasks
@@ -43,18 +44,6 @@ from dask_slurmpool.dask_internals.refusals import Refusals
 from dask_slurmpool.node.keys import hardened
 from dask_slurmpool.node.plugin import PoolPlugin
 from dask_slurmpool.server.keys import make_keys
-
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-
-
-@pytest.fixture
-async def dask_():
-    async with (
-        Scheduler(dashboard=False, **LOOPBACK) as scheduler,
-        Worker(scheduler.address, nthreads=1, name="a", **LOOPBACK) as worker,
-        Client(scheduler.address, asynchronous=True) as client,
-    ):
-        yield scheduler, worker, client
 
 
 async def until(condition):

@@ -14,21 +14,9 @@ import joblib._dask
 import pytest
 from dask._task_spec import Task, TaskRef, fuse_linear_task_spec
 from dask.highlevelgraph import HighLevelGraph
-from distributed import Client, Event, Scheduler, SchedulerPlugin, Worker
+from distributed import Event, SchedulerPlugin
 
 from dask_slurmpool.dask_internals.conversions import marked, marks_in
-
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-
-
-@pytest.fixture
-async def dask_():
-    async with (
-        Scheduler(dashboard=False, **LOOPBACK) as scheduler,
-        Worker(scheduler.address, nthreads=1, memory_limit="20GB", **LOOPBACK) as worker,
-        Client(scheduler.address, asynchronous=True) as client,
-    ):
-        yield scheduler, worker, client
 
 
 def spy(owner, name):
