@@ -121,7 +121,7 @@ class MemoryGuard:
     def take_meter(self) -> Meter:
         if tree := self.tree():
             self.meter.cpu_seconds += tree.new_cpu_seconds()
-        taken, self.meter = self.meter, Meter()
+        taken, self.meter = self.meter, Meter(self.meter)
         return taken
 
     def close(self) -> None:

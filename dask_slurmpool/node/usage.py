@@ -149,10 +149,12 @@ def _owner(pid: int, owners: Mapping[int, ProcessTree], new: set[int]) -> Proces
 class Meter:
     """Adds up one worker's use between two reports."""
 
-    def __init__(self) -> None:
+    def __init__(self, last: "Meter | None" = None) -> None:
+        """The time since the `last` meter's final sample belongs to this one's first."""
         self.cpu_seconds = self.byte_seconds = self.busy_seconds = 0.0
         self.peak_memory = 0
-        self._sampled_at = self._since = time.monotonic()
+        self._since = time.monotonic()
+        self._sampled_at: float = last._sampled_at if last else self._since
 
     def sample(self, memory: int, busy: bool) -> None:
         before, self._sampled_at = self._sampled_at, time.monotonic()
