@@ -23,8 +23,8 @@ from .script import is_drivers_python, start_up_variables
 
 # Each imports only those before it.
 _MODULES = (
-    "boot lease protocol entropy warm preload keys hardware job network forking pressure worker "
-    "process usage memory outdated reporting supervisor agent"
+    "boot lease protocol entropy warm preload tls keys hardware job network forking pressure "
+    "worker process usage memory outdated reporting supervisor agent"
 )
 # Workers' defaults that differ from Dask's.
 _DEFAULTS = {
@@ -69,6 +69,7 @@ def agent_input(
         libraries=[] if command else [n for n in libraries if n.partition(".")[0] not in unsafe],
         late_imports=[name for name in software.imports if name in threaded],
         keys=keys,
+        plain_within_host=not _asks_for_encryption(settings),
         key_directory=settings.shared_temp_directory,
         cores=int(node.capacity.cores),
         whole_node=node.whole,
@@ -115,6 +116,14 @@ def bookings(
                 gpus=list(worker.gpus),
                 job=job,
             )
+
+
+def _asks_for_encryption(settings: Settings) -> bool:
+    """Whoever names TLS may have a rule to meet, and gets it on every connection."""
+    options = settings.scheduler_options
+    return bool(
+        options.get("security", settings.security) or options.get("protocol", settings.protocol)
+    )
 
 
 @functools.cache

@@ -6,6 +6,7 @@ protocol    the messages between the driver and the agent
 warm        imports modules once, before any worker is forked
 preload     fills caches once, for the same reason
 entropy     reseeds random number generators after a fork
+tls         the socket under TLS connections, which need not encrypt within a host
 keys        TLS keys and contexts
 hardware    maps booked positions to CPUs and GPUs
 job         the variables, srun and output files of the job that the user described

@@ -77,7 +77,7 @@ def main(config: AgentConfig) -> None:
     except warm.StartsThreads as error:
         report_now(to_driver, "threaded", module=str(error))
         os._exit(0)
-    security = keys.unpack(config["keys"])
+    security = keys.unpack(config["keys"], config["plain_within_host"])
     scratch = _lock_scratch_folder()
     temporary_folders, key_arguments = [scratch.dir_path], []
     if config["command"] and config["keys"]:
@@ -94,7 +94,7 @@ def main(config: AgentConfig) -> None:
     def entry(*arguments: Any) -> None:
         os.close(to_driver)
         os.close(from_driver)
-        worker.main(*arguments)
+        worker.main(security, *arguments)
 
     preload.fill_caches(security)
     warm.freeze()

@@ -33,6 +33,7 @@ class AgentConfig(TypedDict):
     libraries: list[str]  # optional too, and only if they are installed
     late_imports: list[str]  # these start threads, so each worker imports them itself
     keys: dict[str, Any] | None
+    plain_within_host: bool  # workers of one node exchange data without encryption
     key_directory: str | None
     cores: int
     whole_node: bool

@@ -20,10 +20,10 @@ from distributed import Worker, WorkerPlugin
 from distributed.compatibility import asyncio_run
 from distributed.config import get_loop_factory
 from distributed.protocol import pickle
+from distributed.security import Security
 from distributed.worker_state_machine import UnpauseEvent
 from tornado.ioloop import PeriodicCallback
 
-from . import keys
 from .pressure import MemoryPressure
 from .protocol import UNREADABLE
 
@@ -144,7 +144,7 @@ def _raise(error: Exception) -> None:
     raise error
 
 
-def main(channel: Connection, output: int, running: int) -> None:
+def main(security: Security, channel: Connection, output: int, running: int) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
@@ -166,7 +166,10 @@ def main(channel: Connection, output: int, running: int) -> None:
     distributed.protocol.core.pickle = _TolerantPickle  # type: ignore[assignment]
     for name in spawn_args.imports:
         importlib.import_module(name)
-    asyncio_run(_run(spawn_args.make, channel, running), loop_factory=get_loop_factory())
+    asyncio_run(
+        _run(partial(spawn_args.make, security=security), channel, running),
+        loop_factory=get_loop_factory(),
+    )
 
 
 async def _run(make: partial[Worker], channel: Connection, running: int) -> None:
@@ -180,7 +183,6 @@ async def _run(make: partial[Worker], channel: Connection, running: int) -> None
             NewImports(channel.send),
             pressure,
         ),
-        security=keys.hardened(make.keywords["security"]),
     )
 
     def hear() -> None:

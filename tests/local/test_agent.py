@@ -37,6 +37,7 @@ class Agent:
             libraries=[],
             late_imports=[],
             keys=None,
+            plain_within_host=False,
             key_directory=None,
             cores=4096,  # more than the host has, so that no worker is pinned
             whole_node=False,

@@ -5,9 +5,6 @@ import inspect
 import os
 import pickle
 import socket
-import ssl
-import struct
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import dask.array as da
@@ -255,27 +252,6 @@ def test_hardened_keys_pickle_as_dasks_own():
     security = hardened(make_keys())
     copy = pickle.loads(pickle.dumps(security))
     assert (type(copy), copy.tls_worker_key) == (Security, security.tls_worker_key)
-
-
-def test_one_broken_tls_connection_does_not_break_the_others():
-    security = hardened(make_keys())
-
-    def pair():
-        with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
-            wrap = security.get_listen_args("worker")["ssl_context"].wrap_socket
-            accepted = pool.submit(lambda: wrap(server.accept()[0], server_side=True))
-            wrap_client = security.get_connection_args("client")["ssl_context"].wrap_socket
-            return wrap_client(socket.create_connection(server.getsockname())), accepted.result()
-
-    (dead, broken), (alive, healthy) = pair(), pair()
-    with broken, alive, healthy:
-        dead.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        dead.close()
-        with pytest.raises(OSError):
-            broken.sendall(bytes(10**8))
-        healthy.setblocking(False)
-        with pytest.raises(ssl.SSLWantReadError):
-            healthy.recv(1)
 
 
 async def test_a_workers_stream_has_a_socket_by_the_time_that_it_runs(dask_):

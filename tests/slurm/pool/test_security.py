@@ -123,6 +123,35 @@ def test_http_is_served_on_loopback_only(make):
             urllib.request.urlopen(f"http://{host}:{port}/health", timeout=5)
 
 
+@pytest.mark.parametrize("security", [None, True])
+def test_workers_of_one_node_do_not_encrypt_even_across_images_unless_asked_to(make, security):
+    def sends_encrypted(peers, dask_worker):
+        comms = {peer: dask_worker.rpc.available[peer] for peer in peers}
+        return [{comm.stream.socket.encrypts for comm in comms[peer]} for peer in peers]
+
+    small = {"cores": 1, "memory": "1GiB"}
+    kinds = {
+        "image": {**small, "image": f"{IMAGES}/worker.sif"},
+        "other": {**small, "image": f"{IMAGES}/other.sif"},
+        "far": {"cores": 16, "memory": "1GiB"},
+    }
+    cluster, client = make(kinds=kinds, security=security)
+    for kind in kinds:
+        cluster.scale(1, kind=kind)
+    cluster.wait_for_workers(3)
+    workers = {
+        about["name"].rpartition("-")[0]: address
+        for address, about in client.scheduler_info()["workers"].items()
+    }
+    data = bytes(range(256)) * 100_000
+    for kind in ("other", "far"):
+        held = client.scatter(data, workers=[workers[kind]], hash=False)
+        assert client.submit(bytearray, held, workers=[workers["image"]]).result() == data
+    peers = [workers["other"], workers["far"]]
+    (found,) = client.run(sends_encrypted, peers, workers=[workers["image"]]).values()
+    assert found == [{bool(security)}, {True}]
+
+
 def test_security_false_is_plain_tcp(make):
     cluster, client = make(security=False, n_workers=1)
     assert cluster.scheduler_address.startswith("tcp://")
