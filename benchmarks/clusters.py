@@ -39,10 +39,10 @@ def usual(cores: int = 1, processes: int = 1, image: str | None = None, **settin
 
     if image:
         settings["python"] = f"apptainer exec {image} python"
+    settings.setdefault("memory", f"{cores * processes}GiB")
     return SLURMCluster(
         cores=cores * processes,
         processes=processes,
-        memory=f"{cores * processes}GiB",
         log_directory=str(Path.cwd()),
         shared_temp_directory=str(Path.cwd()),
         death_timeout=600,  # on a crowded host, its workers would give up before they had started
@@ -70,6 +70,15 @@ def best(
         ],
         **settings,
     )
+
+
+def best_with_tls(**settings: Any) -> Any:
+    """Its scheduler borrows the pool's guard against a fault in Python's `ssl` module."""
+    from distributed.security import Security
+
+    from dask_slurmpool.node.keys import hardened
+
+    return best(security=hardened(Security.temporary()), **settings)
 
 
 @contextlib.contextmanager

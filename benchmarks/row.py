@@ -13,6 +13,8 @@ Run = Callable[[], Values]
 POOL = "pool"
 BEST = "jobqueue at its best"
 FORKSERVER = "jobqueue, a node per job and forkserver"
+TLS = "jobqueue with TLS"
+TCP = "jobqueue with plain TCP"
 USUAL = "jobqueue, a worker per job"
 
 

@@ -239,6 +239,20 @@ def mounted(host: str, folder: Path, options: str) -> AbstractContextManager[Non
     return _changed(host, f"mount -t tmpfs -o {options} tmpfs {path}", undo=f"umount -l {path}")
 
 
+@contextmanager
+def slow_files(*nodes: str) -> Iterator[Callable[[], int]]:
+    """On those nodes, each metadata call under this Python's prefix takes a millisecond.
+
+    It yields a function that gives the number of such calls so far, on all of them.
+    """
+    counter = "/run/slow-files"
+    mount = f"{sys.executable} -IS /src/containers/host/slow_files.py {sys.prefix} {counter}"
+    with ExitStack() as stack:
+        for node in nodes:
+            stack.enter_context(_changed(node, mount, undo=f"umount -l {sys.prefix}"))
+        yield lambda: sum(int(as_root(node, f"od -An -tu8 {counter}")) for node in nodes)
+
+
 def login_script(node: str, line: str) -> AbstractContextManager[None]:
     """Login shells on ``node`` run this line."""
     file = "/etc/profile.d/staged.sh"

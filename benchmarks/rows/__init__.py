@@ -1,6 +1,17 @@
 """Every row, by the name that the command line takes."""
 
-from . import adapting, lasting, parking, pipelines, running, sharing, sizing, starting, width
+from . import (
+    adapting,
+    lasting,
+    moving,
+    parking,
+    pipelines,
+    running,
+    sharing,
+    sizing,
+    starting,
+    width,
+)
 
 ROWS = {
     "science": starting.SCIENCE,
@@ -19,6 +30,8 @@ ROWS = {
     "memory-sub": sizing.IN_SUBPROCESSES,
     "idle": running.IDLE,
     "throughput": running.THROUGHPUT,
+    "transfer": moving.TRANSFER,
+    "exchange": moving.EXCHANGE,
     "park": parking.LARGE,
     "park-small": parking.SMALL,
     "width": width.WIDTH,

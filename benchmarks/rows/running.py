@@ -2,14 +2,10 @@
 
 import time
 from functools import partial
-from typing import Any
 
 from .. import rig
-from ..clusters import Make, best, grow, opened, pool
-from ..row import POOL, Contender, Gain, Limit, Measure, Row, Values
-
-TLS = "jobqueue with TLS"
-TCP = "jobqueue with plain TCP"
+from ..clusters import Make, best, best_with_tls, grow, opened, pool
+from ..row import POOL, TCP, TLS, Contender, Gain, Limit, Measure, Row, Values
 
 
 def idle() -> Values:
@@ -65,14 +61,6 @@ def throughput(make: Make) -> Values:
         yield "tasks", tasks(3000)
 
 
-def _best_with_tls() -> Any:
-    from distributed.security import Security
-
-    from dask_slurmpool.node.keys import hardened
-
-    return best(processes=4, security=hardened(Security.temporary()))
-
-
 IDLE = Row(
     idle.__doc__,
     {POOL: Contender(idle)},
@@ -85,7 +73,7 @@ THROUGHPUT = Row(
     throughput.__doc__,
     {
         POOL: Contender(partial(throughput, pool)),
-        TLS: Contender(partial(throughput, _best_with_tls)),
+        TLS: Contender(partial(throughput, partial(best_with_tls, processes=4))),
         TCP: Contender(partial(throughput, partial(best, processes=4))),
     },
     {
