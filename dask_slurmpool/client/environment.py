@@ -17,7 +17,6 @@ from dask_slurmpool_hook import MARKER
 
 from ..limits import limit_on
 from ..model.driver import THREAD_VARIABLES, Driver
-from ..planning.imports import preloadable
 
 # Variables that describe the driver's own job, host or terminal.
 _NOT_INHERITED = re.compile(
@@ -65,7 +64,7 @@ def capture(earlier: Driver) -> Driver:
         {name: text for name, text in variables.items() if name.startswith("BASH_FUNC_")},
         _umask(),
         {option: limit_on(which).soft / unit for which, (option, unit) in _LIMITS.items()},
-        tuple(preloadable(list(sys.modules))),
+        tuple(sys.modules),
     )
 
 

@@ -193,7 +193,9 @@ class Agent:
             )
             process.write(framed(text))
             learnt = context.imported[software.image, software.python]
-            libraries = to_preload(driver.libraries, learnt, self._expected, self._memory)
+            libraries = to_preload(
+                preloadable(driver.modules), learnt, self._expected, self._memory
+            )
             process.write(
                 config.agent_input(
                     settings, software, driver, node, context.keys, context.threaded, libraries

@@ -23,8 +23,8 @@ from .script import is_drivers_python, start_up_variables
 
 # Each imports only those before it.
 _MODULES = (
-    "boot lease protocol entropy warm preload tls keys hardware job network forking pressure "
-    "worker process usage memory outdated reporting supervisor agent"
+    "boot lease protocol entropy finder warm preload tls keys hardware job network forking "
+    "pressure worker process usage memory outdated reporting supervisor agent"
 )
 # Workers' defaults that differ from Dask's.
 _DEFAULTS = {
@@ -68,6 +68,7 @@ def agent_input(
         optional_imports=[] if command else [n for n in driver.imports if n not in threaded],
         libraries=[] if command else [n for n in libraries if n.partition(".")[0] not in unsafe],
         late_imports=[name for name in software.imports if name in threaded],
+        expected_modules=list(driver.modules),
         keys=keys,
         plain_within_host=not _asks_for_encryption(settings),
         key_directory=settings.shared_temp_directory,

@@ -23,7 +23,7 @@ class Driver:
     functions: Mapping[str, str] = field(default_factory=dict, repr=False)
     umask: int = 0o077
     limits: Mapping[str, float] = field(default_factory=dict)
-    libraries: tuple[str, ...] = field(default=(), repr=False)  # modules that its tasks may use
+    modules: tuple[str, ...] = field(default=(), repr=False)  # the names of all it has imported
 
     def gives_the_same_workers(self, other: "Driver") -> bool:
         """Apart from what making a cluster changes, and from modules that are only preloaded."""
@@ -37,5 +37,5 @@ class Driver:
             path=tuple(entry for entry in self.path if "dask-scratch-space" not in entry),
             config=dask.config.merge(self.config, _NO_LOADER),
             imports=(),
-            libraries=(),
+            modules=(),
         )

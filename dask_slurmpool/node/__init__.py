@@ -3,6 +3,7 @@
 lease       holds a connection to the driver, outside any container, and returns when that ends
 boot        the first Python in the container: sets the environment, then loads the modules below
 protocol    the messages between the driver and the agent
+finder      finds modules with few calls to a slow file system
 warm        imports modules once, before any worker is forked
 preload     fills caches once, for the same reason
 entropy     reseeds random number generators after a fork

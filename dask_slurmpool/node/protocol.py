@@ -32,6 +32,7 @@ class AgentConfig(TypedDict):
     optional_imports: list[str]
     libraries: list[str]  # optional too, and only if they are installed
     late_imports: list[str]  # these start threads, so each worker imports them itself
+    expected_modules: list[str]  # a guess at what all of those will import in turn
     keys: dict[str, Any] | None
     plain_within_host: bool  # workers of one node exchange data without encryption
     key_directory: str | None

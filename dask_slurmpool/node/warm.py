@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from . import entropy
+from . import entropy, finder
 from .boot import UNUSABLE
 from .protocol import AgentConfig
 
@@ -28,7 +28,7 @@ _OFTEN_MISSING = ("crick", "gilknocker")
 # libgomp reads these as it is loaded. It would bind the agent to one CPU, and have every worker
 # place its threads among all of the agent's CPUs. Without them, threads stay on their worker's.
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-_before_imports = contextlib.ExitStack()  # closing it undoes `_keep_unbound`
+_during_imports = contextlib.ExitStack()  # open from `configure` to the end of `import_all`
 
 
 class StartsThreads(Exception):
@@ -48,6 +48,7 @@ def configure(config: AgentConfig) -> None:
     _keep_unbound(config["cores"])
     own = [entry for entry in sys.path if entry and entry not in config["path"]]
     sys.path[:] = [os.getcwd(), *config["path"], *own]  # noqa: PTH109
+    _during_imports.enter_context(finder.few_calls(config["expected_modules"]))
     try:
         import dask.config
 
@@ -90,7 +91,7 @@ def import_all(config: AgentConfig) -> None:
             if _threads() > threads and _threads_after_a_fork() > threads:
                 raise StartsThreads(name)
     get_versions()
-    _before_imports.close()
+    _during_imports.close()
 
 
 def freeze() -> None:
@@ -102,12 +103,12 @@ def freeze() -> None:
 def _keep_unbound(cores: int) -> None:
     """Until the imports are done, keep them from binding this process to some of its CPUs."""
     hidden = {name: os.environ.pop(name) for name in _BINDING_VARIABLES if name in os.environ}
-    _before_imports.callback(os.environ.update, hidden)
+    _during_imports.callback(os.environ.update, hidden)
     if hasattr(os, "sched_getaffinity"):
         if hidden and len(os.sched_getaffinity(0)) < cores:
             # A local driver, or a start-up file, was bound first. The cgroup still limits this.
             os.sched_setaffinity(0, range(os.cpu_count() or cores))
-        _before_imports.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+        _during_imports.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
 
 
 def _is_installed(name: str) -> bool:
@@ -120,7 +121,7 @@ def _is_installed(name: str) -> bool:
 def _threads() -> int:
     import psutil
 
-    return psutil.Process().num_threads()
+    return len({thread.id for thread in psutil.Process().threads()} - finder.helpers)
 
 
 def _threads_after_a_fork() -> int:

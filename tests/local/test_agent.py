@@ -36,6 +36,7 @@ class Agent:
             optional_imports=[],
             libraries=[],
             late_imports=[],
+            expected_modules=[],
             keys=None,
             plain_within_host=False,
             key_directory=None,
