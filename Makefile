@@ -5,7 +5,7 @@ BROWSER_VENV := build/browser
 SLURM := containers/slurm
 
 .PHONY: demo demo-slurm test test-quick test-unit test-local test-long test-browser
-.PHONY: test-packaging lint bench clean
+.PHONY: test-packaging lint bench publish-bench clean
 
 demo: $(VENV)/ready
 	$(BIN)/dask-slurmpool demo --site local
@@ -40,12 +40,13 @@ test-packaging:
 	PYTHON=$(PYTHON) tests/run-packaging
 
 bench:
-	$(SLURM) up
+	$(SLURM) up --large
 	$(SLURM) run python -m benchmarks $(ROWS)
-ifndef ROWS
-	$(SLURM) run python -m benchmarks.simulated
-	$(SLURM) run python -m benchmarks.footprint
-endif
+
+# Puts the rows that `make bench` has run into the docs, in place of their earlier runs.
+publish-bench:
+	$(SLURM) run python -m benchmarks.publish
+	cp -r build/out/published/. .
 
 clean:
 	$(SLURM) down

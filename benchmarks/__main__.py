@@ -58,7 +58,7 @@ def main(
         results[name] = {"machine": rig.describe(), "runs": []}
         slow = repeats if slow_repeats is None else slow_repeats
         for contender in running.turns(ROWS[name], repeats, slow):
-            run = running.measure(name, contender, ROWS[name].timeout)
+            run = running.measure(name, ROWS[name], contender)
             results[name]["runs"].append(run)
             file.write_text(json.dumps(results, indent=1) + "\n")
             _tell(name, run)

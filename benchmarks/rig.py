@@ -20,7 +20,8 @@ from typing import NamedTuple
 from tests.docker_slurm import NODES, as_root, processes_of_user
 
 USER = getpass.getuser()
-IMAGE = "/opt/sw/images/worker.sif"
+IMAGE = "/opt/sw/images/science.sif"
+TORCH_PYTHON = "/opt/sw/torch/bin/python"
 _PACKAGES = ("dask", "distributed", "dask-jobqueue", "pandas")
 
 

@@ -4,6 +4,7 @@ A row is one workload. A contender runs it once, in a driver of its own, and yie
 each measure. A target bounds one of the pool's medians, or its ratio to a peer's.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -12,7 +13,6 @@ Run = Callable[[], Values]
 
 POOL = "pool"
 BEST = "jobqueue at its best"
-FORKSERVER = "jobqueue, a node per job and forkserver"
 TLS = "jobqueue with TLS"
 TCP = "jobqueue with plain TCP"
 USUAL = "jobqueue, a worker per job"
@@ -68,3 +68,4 @@ class Row:
     measures: Mapping[str, Measure]
     targets: tuple[Target, ...] = ()
     timeout: float = 300
+    python: str = sys.executable  # of each driver

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -25,12 +24,12 @@ def turns(row: Row, repeats: int, slow_repeats: int) -> Iterator[str]:
                 yield name
 
 
-def measure(name: str, contender: str, timeout: float) -> dict[str, Any]:
+def measure(name: str, row: Row, contender: str) -> dict[str, Any]:
     """One run. The folder of one that fails is kept, for its logs."""
     folder = Path(tempfile.mkdtemp(prefix=f"bench-{name}-", dir=Path.home()))
     values, log = folder / "values.jsonl", folder / "driver.log"
     values.touch()
-    command = [sys.executable, "-m", "benchmarks.driver", name, contender, str(values)]
+    command = [row.python, "-m", "benchmarks.driver", name, contender, str(values)]
     load, start, error = os.getloadavg()[0], time.monotonic(), None
     try:
         rig.wait_until_idle()
@@ -41,13 +40,13 @@ def measure(name: str, contender: str, timeout: float) -> dict[str, Any]:
                 stdin=subprocess.DEVNULL,
                 stdout=stream,
                 stderr=stream,
-                timeout=timeout,
+                timeout=row.timeout,
                 check=True,
             )
     except TimeoutError as timed_out:
         error = f"not started: {timed_out}"
     except subprocess.TimeoutExpired:
-        error = f"timed out after {timeout:g} s"
+        error = f"timed out after {row.timeout:g} s"
     except subprocess.CalledProcessError as failure:
         last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
         error = f"exit status {failure.returncode}: {last_line}"

@@ -2,11 +2,13 @@
 
 from . import (
     adapting,
+    features,
     lasting,
     moving,
     parking,
     pipelines,
     running,
+    scale,
     sharing,
     sizing,
     starting,
@@ -14,10 +16,12 @@ from . import (
 )
 
 ROWS = {
-    "science": starting.SCIENCE,
-    "unused": starting.UNUSED,
     "start": starting.START,
+    "science": starting.SCIENCE,
+    "pytorch": starting.PYTORCH,
     "sif": starting.SIF,
+    "slow": starting.SLOW,
+    "unused": starting.UNUSED,
     "close": starting.CLOSE,
     "one": starting.ONE,
     "pipeline": pipelines.PIPELINE,
@@ -34,6 +38,9 @@ ROWS = {
     "exchange": moving.EXCHANGE,
     "park": parking.LARGE,
     "park-small": parking.SMALL,
-    "width": width.WIDTH,
     "restart": lasting.RESTART,
+    "width": width.WIDTH,
+    "features": features.FEATURES,
+    "footprint": scale.FOOTPRINT,
+    "simulated": scale.SIMULATED,
 }

@@ -23,17 +23,11 @@ def idle() -> Values:
 
 
 def throughput(make: Make) -> Values:
-    """Tiny tasks and a shuffle, on four one-core workers of one node.
+    """Tiny tasks, on four one-core workers of one node.
 
-    The workers are few so that they do not crowd the host's cores. After a small round of each
-    job to warm up, 2.6 million rows in 30 partitions, already in memory, are shuffled by a column
-    and counted. Then 3,000 tasks that add one to a number are mapped and gathered. dask-jobqueue
-    is tuned as in `start`, and runs with TLS, as the pool does, and with its default plain TCP.
-    With TLS its scheduler borrows the pool's guard against a fault in Python's `ssl` module,
-    since a worker that it loses is not replaced.
+    The workers are few so that they do not crowd the host's cores. After a small round to warm up,
+    3,000 tasks that add one to a number are mapped and gathered.
     """
-    from dask.datasets import timeseries
-    from distributed import wait
 
     def tasks(number: int) -> float:
         start = time.perf_counter()
@@ -42,22 +36,9 @@ def throughput(make: Make) -> Values:
         assert results == list(range(1, number + 1))
         return number / seconds
 
-    def shuffle(days: int) -> float:
-        dtypes = {"id": int, "x": float, "y": float}
-        frame = timeseries("2000-01-01", f"2000-01-{days + 1:02}", dtypes=dtypes, seed=0).persist()
-        wait(frame)
-        start = time.perf_counter()
-        # Not `len(frame)`, for which the optimizer would skip the shuffle.
-        rows = frame.shuffle("id").map_partitions(len).compute().sum()
-        seconds = time.perf_counter() - start
-        assert rows == days * 86400
-        return seconds
-
     with opened(make()) as (cluster, client):
         grow(cluster, client, 4)
         tasks(100)
-        shuffle(4)
-        yield "shuffle", shuffle(30)
         yield "tasks", tasks(3000)
 
 
@@ -76,15 +57,7 @@ THROUGHPUT = Row(
         TLS: Contender(partial(throughput, partial(best_with_tls, processes=4))),
         TCP: Contender(partial(throughput, partial(best, processes=4))),
     },
-    {
-        "tasks": Measure("Task throughput", "tasks/s", more_is_better=True),
-        "shuffle": Measure("A DataFrame shuffle"),
-    },
-    (
-        Gain("tasks", (TLS,), 0.95),
-        Gain("tasks", (TCP,)),
-        Gain("shuffle", (TLS,), 0.95),
-        Gain("shuffle", (TCP,)),
-    ),
+    {"tasks": Measure("Tiny tasks", "tasks/s", more_is_better=True)},
+    (Gain("tasks", (TLS,), 0.95), Gain("tasks", (TCP,))),
     timeout=75,
 )

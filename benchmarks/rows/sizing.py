@@ -37,7 +37,7 @@ def memory(make: Make, workers: int, in_subprocess: bool) -> Values:
 
     Each task fills its memory and sleeps for 5 s. Jobs take a whole node, of which they may have
     8,000 MiB. The pool is told `memory="300MB"` and runs 16 workers, one for each core; it may
-    take more nodes if it needs them. dask-jobqueue, tuned as in `start`, has three workers of
+    take more nodes if it needs them. dask-jobqueue at its best has three workers of
     2.6 GiB, since four would be too small for the largest task. The clock runs from `scale` to
     the last result. Node-seconds are from `sacct`.
     """

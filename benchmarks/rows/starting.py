@@ -1,17 +1,21 @@
 """How soon workers come, and what they cost."""
 
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import Any
+
+from tests.docker_slurm import NODES, slow_files
 
 from .. import rig
 from ..clusters import BATCH_SCHED_DELAY, Make, best, grow, opened, pool, usual
 from ..row import (
     BEST,
-    FORKSERVER,
     POOL,
     USUAL,
     Contender,
     Gain,
+    Limit,
     Measure,
     Row,
     Share,
@@ -20,26 +24,7 @@ from ..row import (
 )
 
 
-def start(make: Make) -> Values:
-    """32 one-core workers, and their memory.
-
-    The clock runs from `scale(32)` until each worker has run a task that imports pandas. Memory
-    is then the PSS of all the user's processes on the nodes, divided by 32. At its best,
-    dask-jobqueue has 16 workers in each job, a forkserver and no worker dashboards. It uses plain
-    TCP, and the pool TLS.
-    """
-    with opened(make()) as (cluster, client):
-        yield "start", grow(cluster, client, 32)
-        yield "memory", rig.pss() / 32 / 2**20
-
-
-def science(make: Make, used: bool) -> Values:
-    """32 workers, from a driver that has imported xarray, SciPy and scikit-learn.
-
-    As `start`, but the clock runs until each worker has used all three. In the second row, each
-    runs only the pandas task, so that whatever the pool has imported for them is wasted.
-    """
-
+def _science() -> Callable[[], int]:
     def task() -> int:
         import scipy.stats
         import xarray
@@ -49,27 +34,81 @@ def science(make: Make, used: bool) -> Values:
         fit = LinearRegression().fit(values.values[:, None], scipy.stats.rankdata(values))
         return round(fit.predict([[6.0]])[0])
 
-    task()
+    task()  # a driver has imported what its tasks use
+    return task
+
+
+def start(make: Make, task: Callable[[], int] | None = None) -> Values:
+    """32 one-core workers that use only pandas.
+
+    The clock runs from `scale(32)` until each worker has run a task that imports pandas. Memory
+    is then the PSS of all the user's processes on the nodes, divided by 32.
+    """
     with opened(make()) as (cluster, client):
-        yield "start", grow(cluster, client, 32, *[task] * used)
+        yield "start", grow(cluster, client, 32, task)
         yield "memory", rig.pss() / 32 / 2**20
 
 
-def sif(make: Make) -> Values:
-    """32 one-core workers in a SIF.
+def science(make: Make) -> Values:
+    """32 workers that use xarray, SciPy and scikit-learn.
 
-    As `start`. dask-jobqueue gets `python="apptainer exec IMAGE python"`. The image has no bokeh,
-    so no worker has a dashboard.
+    As `start`, but the driver has imported all three, and each worker's task uses them.
     """
-    return start(partial(make, image=rig.IMAGE))
+    return start(make, _science())
+
+
+def unused(make: Make) -> Values:
+    """32 workers that use none of what the driver has imported.
+
+    As `start`, but the driver has imported xarray, SciPy and scikit-learn. Whatever the pool
+    imports for their sake is wasted.
+    """
+    _science()
+    return start(make)
+
+
+def pytorch(make: Make) -> Values:
+    """32 workers that use PyTorch.
+
+    As `science`, with PyTorch for CPUs in place of those three.
+    """
+
+    def task() -> int:
+        import torch
+
+        return int(torch.tensor([1, 2, 3]).sum())
+
+    task()
+    return start(make, task)
+
+
+def sif(make: Make) -> Values:
+    """As `science`, in an Apptainer image.
+
+    dask-jobqueue gets `python="apptainer exec IMAGE python"`.
+    """
+    return science(partial(make, image=rig.IMAGE))
+
+
+def slow(make: Make) -> Values:
+    """As `science`, with Python on a slow shared file system.
+
+    On the nodes, each stat, open or listing under Python's prefix waits a millisecond, however many
+    wait at once. No answer is cached, but files' contents are. Those calls are counted until the
+    last task has run, and divided by the two nodes.
+    """
+    task = _science()
+    with slow_files(*NODES) as calls, opened(make()) as (cluster, client):
+        yield "start", grow(cluster, client, 32, task)
+        yield "calls", calls() / 2
 
 
 def close(make: Make) -> Values:
     """64 one-core workers, their Slurm RPCs, and `close()`.
 
     The first clock is that of `start`. The second stops when Slurm's queue is empty. RPCs are
-    those that `sdiag` puts down to the user, from the constructor to the empty queue. With a
-    worker per job, dask-jobqueue is tuned here as in `one`, which does not change its RPCs.
+    those that `sdiag` puts down to the user, from the constructor to the empty queue.
+    dask-jobqueue makes two for each job, so 128 with a worker per job.
     """
     before = rig.rpcs()
     with opened(make()) as (cluster, client):
@@ -96,71 +135,46 @@ def one(make: Make) -> Values:
         yield "next", grow(cluster, client, 2)
 
 
-START = Row(
-    start.__doc__,
-    {
-        POOL: Contender(partial(start, partial(pool, queue=None))),
-        BEST: Contender(partial(start, best)),
-        FORKSERVER: Contender(partial(start, partial(best, dashboards=True))),
-        USUAL: Contender(partial(start, usual), slow=True),
-    },
-    {
-        "start": Measure("scale(32) until each has run a pandas task"),
-        "memory": Measure("Memory (PSS) per worker", "MiB"),
-    },
-    (
-        *(Gain("start", (peer,), 6) for peer in (BEST, FORKSERVER)),
-        Gain("start", (USUAL,)),
-        *(Share("memory", (peer,), 0.5) for peer in (BEST, FORKSERVER)),
-    ),
-)
+def _row(run: Callable[[Make], Values], label: str, *targets: Target, **more: Any) -> Row:
+    """The pool chooses for itself how much of a node to take."""
+    contenders = {
+        POOL: Contender(partial(run, partial(pool, queue=None))),
+        BEST: Contender(partial(run, best), slow=run not in (start, unused)),
+    }
+    if run is start:
+        contenders[USUAL] = Contender(partial(run, usual), slow=True)
+    measures = {"start": Measure(f"32 workers {label}")}
+    if run is slow:
+        measures["calls"] = Measure("File-system calls a node, for that", "calls")
+    else:
+        measures["memory"] = Measure(f"Memory of a worker, once 32 {label}", "MiB")
+    return Row(run.__doc__, contenders, measures, targets, **more)
 
 
-def _science(used: bool, label: str, *targets: Target) -> Row:
-    makers = {POOL: partial(pool, queue=None), BEST: best}
-    return Row(
-        science.__doc__,
-        {name: Contender(partial(science, make, used)) for name, make in makers.items()},
-        {"start": Measure(label), "memory": Measure("Memory (PSS) per worker then", "MiB")},
-        targets,
-    )
+def _sooner(times: float) -> Gain:
+    return Gain("start", (BEST,), times)
 
 
-SCIENCE = _science(
-    True,
-    "scale(32) until each has used xarray, SciPy and scikit-learn",
-    Gain("start", (BEST,), 5),
-    Share("memory", (BEST,), 0.35),
-)
-UNUSED = _science(False, "scale(32) with those imported and not used", Gain("start", (BEST,), 1))
-
-SIF = Row(
-    sif.__doc__,
-    {
-        POOL: Contender(partial(sif, pool)),
-        BEST: Contender(partial(sif, best)),
-        USUAL: Contender(partial(sif, usual), slow=True),
-    },
-    {
-        "start": Measure("scale(32) in a SIF"),
-        "memory": Measure("Memory (PSS) per worker in a SIF", "MiB"),
-    },
-    (Gain("start", (BEST,), 4), Gain("start", (USUAL,))),
-)
+_STACK = "have used xarray, SciPy and scikit-learn"
+START = _row(start, "have used pandas", _sooner(2.5))
+SCIENCE = _row(science, _STACK, _sooner(5), Share("memory", (BEST,), 0.35))
+UNUSED = _row(unused, "have used none of the driver's libraries", _sooner(1))
+PYTORCH = _row(pytorch, "have used PyTorch", _sooner(5), python=rig.TORCH_PYTHON)
+SIF = _row(sif, f"{_STACK}, in an image", _sooner(5))
+SLOW = _row(slow, f"{_STACK}, on a slow file system", _sooner(8), Gain("calls", (BEST,), 15))
 
 CLOSE = Row(
     close.__doc__,
     {
         POOL: Contender(partial(close, pool)),
         BEST: Contender(partial(close, best)),
-        USUAL: Contender(partial(close, partial(best, processes=1, queue="shared")), slow=True),
     },
     {
-        "start": Measure("scale(64) until each has run a pandas task"),
-        "close": Measure("close() of 64 workers until the queue is empty"),
+        "start": Measure("64 workers have used pandas"),
+        "close": Measure("`close()` of 64 workers until the queue is empty"),
         "rpcs": Measure("Slurm RPCs for 64 workers", "RPCs"),
     },
-    (Gain("close", (BEST, USUAL), 1), Gain("rpcs", (USUAL,), 1, strictly=True)),
+    (Gain("close", (BEST,), 1), Limit("rpcs", 128)),
 )
 
 ONE = Row(

@@ -29,7 +29,7 @@ software_has_stamp() {
         docker run --rm --network=none -v "$software_volume:/opt/sw:ro" "$(base_image trixie)" "${check[@]}"
 }
 
-# ensure_software main|oldest|torch
+# ensure_software main|oldest|large
 ensure_software() {
     local part=$1 stamp micromamba certificates
     stamp=$part-$(hash_of software requirements.txt)
