@@ -112,6 +112,19 @@ class _Finder(machinery.FileFinder):
         return spec
 
 
+class _NewFiles:
+    """The last to be asked. A user's module may write another, as with f2py, and then import it."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any, target: Any = None) -> machinery.ModuleSpec | None:
+        for folder in sys.path if path is None else path:
+            if isinstance(folder, str) and not folder.startswith((sys.prefix, sys.base_prefix)):
+                spec = machinery.FileFinder(folder, *_LOADERS).find_spec(name)
+                if spec and spec.loader:
+                    return spec
+        return None
+
+
 def _call_early(loader: object, name: str, path: str) -> None:
     """Call the loader's method now, and have its next call with that path return the result."""
     method: Callable[[str], Any] = getattr(loader, name)
@@ -141,10 +154,12 @@ def few_calls(expected: Iterable[str]) -> Iterator[None]:
                 del sys.path_importer_cache[folder]
 
     sys.path_hooks.insert(0, hook)
+    sys.meta_path.append(_NewFiles)
     forget(machinery.FileFinder)
     try:
         yield
     finally:
         sys.path_hooks.remove(hook)
+        sys.meta_path.remove(_NewFiles)
         forget(_Finder)
         folders.pool.shutdown(cancel_futures=True)

@@ -29,6 +29,7 @@ def fill_caches(security: Security) -> None:
         routes()
         index_modules()
         asyncio.run(talk(security))
+        find_plugins()
     # An abstract class's first negative `isinstance` for a type visits all of its subclasses.
     for example, abstract in itertools.product(_PLAIN, _ABSTRACT):
         isinstance(example, abstract)
@@ -50,6 +51,12 @@ def index_modules() -> None:
             if file := names.get("__file__"):
                 inspect._filesbymodname[name] = file  # type: ignore[attr-defined]
                 inspect.modulesbyfile[os.path.normpath(file)] = names.get("__name__", name)
+
+
+def find_plugins() -> None:
+    """narwhals, and so scikit-learn, looks for plugins in every installed package at first use."""
+    if plugins := sys.modules.get("narwhals.plugins"):
+        plugins._discover_entrypoints()
 
 
 async def talk(security: Security) -> None:

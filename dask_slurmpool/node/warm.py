@@ -55,8 +55,8 @@ def configure(config: AgentConfig) -> None:
         dask.config.update(dask.config.config, config["config"])
         set_here = {k: v for k, v in os.environ.items() if config["inherited"].get(k) != v}
         dask.config.update(dask.config.config, dask.config.collect_env(set_here))
-        with entropy.tracking_generators():
-            import distributed
+        _during_imports.enter_context(entropy.tracking_generators())
+        import distributed
     except ImportError as error:
         exit_unusable(f"{sys.executable} cannot run Dask: {error}. Install `distributed` there.")
     if distributed.__version__.split(".")[:2] != config["distributed"].split(".")[:2]:
@@ -70,26 +70,23 @@ def import_all(config: AgentConfig) -> None:
     import dask.config
     from distributed.versions import get_versions
 
-    with entropy.tracking_generators():
-        for name in (*_WORKER_IMPORTS, *dask.config.get("distributed.worker.http.routes")):
-            with contextlib.suppress(ImportError):
-                importlib.import_module(name)
-        for name in _OFTEN_MISSING:
-            if importlib.util.find_spec(name) is None:
-                sys.modules[name] = None  # type: ignore[assignment]
-        threads = _threads()
-        # The user's own come first, since they may set what a library reads as it is imported.
-        libraries = filter(_is_installed, config["libraries"])
-        for name in (*config["optional_imports"], *config["imports"], *libraries):
-            try:
-                importlib.import_module(name)
-            except Exception:
-                if name in config["imports"]:
-                    exit_unusable(
-                        f"{traceback.format_exc()}`imports` names {name!r}, which failed."
-                    )
-            if _threads() > threads and _threads_after_a_fork() > threads:
-                raise StartsThreads(name)
+    for name in (*_WORKER_IMPORTS, *dask.config.get("distributed.worker.http.routes")):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    for name in _OFTEN_MISSING:
+        if importlib.util.find_spec(name) is None:
+            sys.modules[name] = None  # type: ignore[assignment]
+    threads = _threads()
+    # The user's own come first, since they may set what a library reads as it is imported.
+    libraries = filter(_is_installed, config["libraries"])
+    for name in (*config["optional_imports"], *config["imports"], *libraries):
+        try:
+            importlib.import_module(name)
+        except Exception:
+            if name in config["imports"]:
+                exit_unusable(f"{traceback.format_exc()}`imports` names {name!r}, which failed.")
+        if _threads() > threads and _threads_after_a_fork() > threads:
+            raise StartsThreads(name)
     get_versions()
     _during_imports.close()
 

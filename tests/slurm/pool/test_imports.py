@@ -6,7 +6,8 @@ import sys
 
 import psutil
 import pytest
-from support import IMAGES, eventually
+from docker_slurm import slow_files
+from support import IMAGES, eventually, told
 
 from dask_slurmpool.planning.imports import LIBRARIES, to_preload
 
@@ -140,6 +141,25 @@ def test_a_library_that_the_image_lacks_or_that_is_the_users_own_is_left_out(
     cluster.wait_for_workers(12)
     assert not any(client.run(lambda: "sklearn" in __import__("sys").modules).values())
     assert not (folder / "imported").exists()
+
+
+def test_a_slow_file_system_gets_few_calls_for_each_module_and_workers_are_still_forked(make):
+    importlib.import_module("sklearn.linear_model")
+    with slow_files("node01") as calls:
+        cluster, client = make(n_workers=16, job_extra_directives=["--nodelist=node01"])
+        cluster.wait_for_workers(16)
+        assert "sklearn" in loaded(client)
+
+        def files_and_threads():
+            files = {getattr(module, "__file__", None) for module in list(sys.modules.values())}
+            return len(files), psutil.Process().parent().num_threads()
+
+        (files, threads), *_ = client.run(files_and_threads).values()
+        assert 1000 < files < calls() < 4 * files  # Python alone makes five or six
+        assert threads == 1
+        assert not told(cluster, "thread")
+        client.close()
+        cluster.close()
 
 
 @pytest.mark.parametrize(
