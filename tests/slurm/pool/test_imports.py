@@ -148,6 +148,7 @@ def test_a_slow_file_system_gets_few_calls_for_each_module_and_workers_are_still
     with slow_files("node01") as calls:
         cluster, client = make(n_workers=16, job_extra_directives=["--nodelist=node01"])
         cluster.wait_for_workers(16)
+        made = calls()
         assert "sklearn" in loaded(client)
 
         def files_and_threads():
@@ -155,7 +156,7 @@ def test_a_slow_file_system_gets_few_calls_for_each_module_and_workers_are_still
             return len(files), psutil.Process().parent().num_threads()
 
         (files, threads), *_ = client.run(files_and_threads).values()
-        assert 1000 < files < calls() < 4 * files  # Python alone makes five or six
+        assert 1000 < made < 3.5 * files  # Python alone makes five or six
         assert threads == 1
         assert not told(cluster, "thread")
         client.close()
