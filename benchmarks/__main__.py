@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from . import report, rig, running
+from . import chart, report, rig, running
 from .rows import ROWS
 from .summary import number
 
@@ -63,7 +63,7 @@ def main(
             file.write_text(json.dumps(results, indent=1) + "\n")
             _tell(name, run)
     (out / "benchmarks.md").write_text(report.markdown(results))
-    report.chart(results, out / "benchmarks.png")
+    chart.draw(results, out / "benchmarks.png")
     shown = {name: results[name] for name in chosen if name in results}
     click.echo(report.markdown(shown))
     sys.exit(any(run["error"] for result in shown.values() for run in result["runs"]))

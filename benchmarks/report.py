@@ -1,46 +1,90 @@
-"""Recorded results as Markdown, and as one chart."""
+"""Recorded results as Markdown."""
 
 import inspect
-import math
-import textwrap
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from .row import POOL, Row
+from .row import BEST, POOL, Measure, Row
 from .rows import ROWS
-from .summary import Spread, Verdict, judge, number, spread
+from .summary import Spread, judge, number, spread
 
 Results = Mapping[str, Mapping[str, Any]]
 
+_WORDS = {
+    "MiB": ("smaller", "larger"),
+    **dict.fromkeys(("node-s", "CPU-s", "CPUs"), ("cheaper", "costlier")),
+    **dict.fromkeys(("calls", "RPCs"), ("lighter", "heavier")),
+}
+
 
 def markdown(results: Results) -> str:
-    rows = {name: row for name, row in ROWS.items() if name in results}
-    machines = dict.fromkeys(
-        "{date}: {host}. {versions}.".format(**results[name]["machine"]) for name in rows
-    )
+    """Whether each target is met, and then every figure."""
     verdicts = [
         (name, *judge(row, results[name]["runs"], target))
-        for name, row in rows.items()
+        for name, row in ROWS.items()
+        if name in results
         for target in row.targets
     ]
-    parts = [*machines, "Each figure is a median, with the least and the most of n repeats."]
-    if verdicts:
-        parts.append(_table(("Row", "Measure", "Against", "Result", "Target", "Outcome"), verdicts))
+    head = ("Row", "Measure", "Against", "Result", "Target", "Outcome")
+    return f"{_table(head, verdicts)}\n\n{methods(results)}\n"
+
+
+def methods(results: Results) -> str:
+    """The machine, and each row's method and figures."""
+    rows = {name: row for name, row in ROWS.items() if name in results}
+    parts = list(
+        dict.fromkeys("{date}: {host}. {versions}.".format(**results[n]["machine"]) for n in rows)
+    )
     for name, row in rows.items():
-        parts += [f"### {name}", inspect.cleandoc(row.method or ""), _figures(row, results[name])]
+        parts += [f"## {name}", inspect.cleandoc(row.method or ""), _figures(row, results[name])]
         parts += [
             f"**Failed:** one run of {run['contender']}: `{run['error'].replace('`', '')}`"
             for run in results[name]["runs"]
             if run["error"]
         ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(parts)
+
+
+def comparison(results: Results, figures: Iterable[str]) -> str:
+    """A line for each figure. See `compare` for how one is named."""
+    lines = []
+    for figure in figures:
+        measure, peer, ours, theirs = compare(results, figure)
+        cells = (f"{number(one.median)} {measure.unit}" for one in (ours, theirs))
+        named = (
+            "" if peer in (BEST, "jobqueue") else f" ({peer.removeprefix('jobqueue').strip(' ,')})"
+        )
+        lines.append(
+            (measure.label, next(cells), next(cells) + named, _ratio(measure, ours, theirs))
+        )
+    return _table(("", "The pool", "dask-jobqueue", "The pool is"), lines)
+
+
+def compare(results: Results, figure: str) -> tuple[Measure, str, Spread, Spread]:
+    """`figure` is "row.measure", against the peer that did best, or "row.measure: peer"."""
+    name, key, named = re.fullmatch(r"([^.]+)\.([^:]+)(?:: (.+))?", figure).groups()
+    row, runs = ROWS[name], results[name]["runs"]
+    found = {who: its for who in row.contenders if (its := spread(runs, who, key))}
+    ours, measure = found.pop(POOL), row.measures[key]
+    best = (max if measure.more_is_better else min)(found, key=lambda who: found[who].median)
+    return measure, named or best, ours, found[named or best]
+
+
+def _ratio(measure: Measure, ours: Spread, theirs: Spread) -> str:
+    gain = (ours.median / theirs.median) ** (1 if measure.more_is_better else -1)
+    times = max(gain, 1 / gain)
+    if times < 1.05:
+        return "level"
+    better, worse = _WORDS.get(measure.unit, ("faster", "slower"))
+    shown = f"{times:.0f}x" if times >= 10 else f"{times:.1f}x"
+    return f"{shown} {better}" if gain > 1 else f"**{shown} {worse}**"
 
 
 def _figures(row: Row, result: Mapping[str, Any]) -> str:
     lines = [
         (
-            f"{measure.label} ({measure.unit})",
+            f"{measure.label} ({measure.unit})" if measure.unit else measure.label,
             *(_cell(spread(result["runs"], contender, key)) for contender in row.contenders),
         )
         for key, measure in row.measures.items()
@@ -58,46 +102,3 @@ def _cell(found: Spread | None) -> str:
 def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     body = (f"| {' | '.join(line)} |" for line in lines)
     return "\n".join([f"| {' | '.join(head)} |", "|---" * len(head) + "|", *body])
-
-
-def _note(verdict: Verdict) -> str:
-    result = " against ".join(filter(None, (verdict.result, verdict.against)))
-    outcome = verdict.outcome.replace("*", "")
-    return f"{result}\n{outcome and f'Target, {verdict.target}: {outcome}'}\n".lstrip()
-
-
-def chart(results: Results, file: Path) -> None:
-    """A panel for each measure that has a target and more than one contender."""
-    from matplotlib.figure import Figure
-
-    panels = []
-    for name, row in ROWS.items():
-        runs = results[name]["runs"] if name in results else ()
-        for key in dict.fromkeys(target.measure for target in row.targets):
-            bars = {who: found for who in row.contenders if (found := spread(runs, who, key))}
-            if len(bars) > 1 and POOL in bars:
-                target = next(target for target in row.targets if target.measure == key)
-                panels.append((row.measures[key], bars, _note(judge(row, runs, target))))
-    if not panels:
-        file.unlink(missing_ok=True)
-        return
-    lines = math.ceil(len(panels) / 2)
-    figure = Figure(figsize=(13, 0.8 + 2 * lines), layout="constrained")
-    for place, (measure, bars, note) in enumerate(panels, 1):
-        axes = figure.add_subplot(lines, 2, place)
-        for height, (who, found) in enumerate(bars.items()):
-            whiskers = [[found.median - found.least], [found.most - found.median]]
-            colour = "#d95f02" if who == POOL else "#9aa5b1"
-            axes.barh(height, found.median, xerr=whiskers, color=colour, capsize=3)
-            axes.text(found.most, height, f"  {number(found.median)} {measure.unit}", va="center")
-        axes.set_yticks(range(len(bars)), [textwrap.fill(who, 30) for who in bars], fontsize=9)
-        axes.set_xlim(0, 1.35 * max(found.most for found in bars.values()) or 1)
-        axes.set_xticks([])
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-        longer = " (longer is better)" if measure.more_is_better else ""
-        axes.set_title(measure.label + longer, loc="left", fontsize=10, fontweight="bold")
-        axes.set_xlabel(note, loc="left", fontsize=9)
-    host = next(iter(results.values()))["machine"]["host"]
-    figure.suptitle(f"The pool beside dask-jobqueue: medians and ranges; shorter is better\n{host}")
-    figure.savefig(file, dpi=110)
