@@ -104,6 +104,8 @@ class Lifecycle(JobQueueBase):
         return Client(self)
 
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
+        if self.status == Status.closed and not self.asynchronous:  # its loop may have gone
+            return self._own_logs(cluster, workers)
         self._require_link()
         return super().get_logs(cluster, scheduler, workers)
 
@@ -204,6 +206,10 @@ class Lifecycle(JobQueueBase):
     ) -> Logs:
         is_open = self.status == Status.running
         logs: Logs = await super()._get_logs(False, scheduler and is_open, is_open and workers)
+        return Logs(logs | self._own_logs(cluster, workers))
+
+    def _own_logs(self, cluster: bool, workers: Any) -> Logs:
+        logs = Logs()
         if cluster:
             lines = (f"{time.ctime(entry.time)} {entry.text}" for entry in self.ledger.events)
             logs["Cluster"] = Log("\n".join(lines))

@@ -25,9 +25,13 @@ def adapt(
     """
     kinds = [state.kind for state in states]
     first, minimum = kinds[0], bounds.minimum.takes(kinds[0])
-    least = {kind.name: max(for_data[kind.name], minimum * (kind is first)) for kind in kinds}
-    beside_minimum = bounds.maximum.less(first, minimum)
+    beside_minimum, beside_sizes = bounds.maximum.less(first, minimum), bounds.maximum
     alike = [k for k in kinds if first.name in (k.name, k.base)]  # these count towards the minimum
+    for size in alike[1:]:
+        if demand[size.name].tasks and bounds.maximum.buys(size):
+            beside_sizes = beside_sizes.less(size, 1)
+    minimum = int(min(minimum, beside_sizes.buys(first)))
+    least = {kind.name: max(for_data[kind.name], minimum * (kind is first)) for kind in kinds}
     fitting = [k for k in kinds if (bounds.maximum if k in alike else beside_minimum).buys(k)]
     most = _share(bounds.maximum, kinds, least, demand, for_data)
     if starved := _starved(fitting, most, demand):

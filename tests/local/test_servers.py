@@ -69,6 +69,7 @@ def test_kinds_scaling_errors_and_views(server, make, said, tmp_path, monkeypatc
     assert not cluster.ledger.kinds["b"].adaptive
     client.close()
     cluster.close()
+    assert "Job 1 holds localhost" in cluster.get_logs()["Cluster"]
     assert not cluster.ledger.nodes
     assert cluster.ledger.node_seconds > 0
     assert "Core-hours" in str(cluster.report())

@@ -119,6 +119,19 @@ def test_sizes_keep_within_the_bounds_of_their_base_and_end_with_it(simulate):
     assert not sim.ledger.allocations
 
 
+@pytest.mark.parametrize("bound", [1, 3])
+def test_a_size_takes_the_place_of_a_worker_where_the_minimum_is_the_maximum(simulate, bound):
+    sim = simulate(SMALL)
+    sim.target("small", Adapt(Budget(bound, 0, 0), UNLIMITED._replace(workers=bound)))
+    name = kind_for(sim, cores=2)
+    sim.work.set_tasks(name, 1)
+    sim.run(20)
+    assert sim.running() == {"small": bound - 1, name: 1}
+    sim.work.set_tasks(name, 0)
+    sim.run(20)
+    assert sim.running() == {"small": bound, name: 0}
+
+
 def test_a_full_pool_at_max_nodes_makes_room_for_a_size_and_takes_it_back(simulate):
     sim = simulate(SMALL, max_nodes=1)
     sim.target("small", 16)
