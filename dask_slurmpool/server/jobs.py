@@ -1,8 +1,4 @@
-"""Drive the pool's Slurm jobs through their states. `planning/jobs.py` decides each step.
-
-A job that has the pool's name and is not known here is an orphan, left by a submission that got no
-answer. It is cancelled.
-"""
+"""Drive the pool's Slurm jobs through their states. `planning/jobs.py` decides each step."""
 
 import asyncio
 import contextlib
@@ -39,6 +35,7 @@ from ..slurm.site import NotSubmitted, Site, Unavailable, Unconfirmed
 from ..tasks import unexpected
 from .calls import Backoff, Calls
 from .leases import Lease, LeaseServer
+from .orphans import Orphans
 from .partitions import Partition
 
 
@@ -63,8 +60,7 @@ class JobManager:
         self._partitions: defaultdict[Hashable, Partition] = defaultdict(Partition)
         self._existing_id: str | None = None
         self._orphan_numbers = itertools.count(-1, -1)
-        self._unknown: dict[str, float] = {}  # ids that a query has shown, and when
-        self._failed: dict[Hashable, float] = {}  # what may have left an orphan, and when
+        self._orphans = Orphans()
         self._queries, self._cancels = Backoff(math.inf), Backoff()
         self._queried_at = math.inf
         self._answering = True  # whether Slurm answered the last query
@@ -202,25 +198,22 @@ class JobManager:
                         )
 
     def _settle_orphans(self, now: float) -> None:
-        """A job is an orphan only once every submission that could have made it has returned."""
-        if not self._unknown and not self._by_state[Unanswered]:
+        """An orphan goes to the unanswered submission that made it, or else is cancelled."""
+        if not self._orphans.unknown and not self._by_state[Unanswered]:
             return
         sending = (job.state for job in self._in(Submitting))
         sent_at = min((s.since for s in sending if isinstance(s, Submitting)), default=math.inf)
         known = {job.id for job in self._jobs.values()} | {self._existing_id}
-        self._unknown = {job_id: at for job_id, at in self._unknown.items() if job_id not in known}
-        orphans = [job_id for job_id, seen_at in self._unknown.items() if seen_at < sent_at]
-        if len(orphans) < len(self._unknown):
+        if (orphans := self._orphans.take(known, sent_at)) is None:
             return
         for job in self._in(Unanswered):
             if isinstance(job.state, Unanswered) and job.state.since <= self.heard_at:
                 # Of several candidates, nothing tells which has this job's lease.
-                found = len(orphans) == 1 and len(self._failed) == 1
+                found = len(orphans) == 1 and self._orphans.have_one_cause
                 self._apply(job, Step(Queued(orphans.pop()) if found else Unsent()))
         for job_id in orphans:
             state = Cancelling(job_id, now)
             self._apply(Job(next(self._orphan_numbers), None, state), Step(state))
-        self._unknown.clear()
 
     def _start_submissions(self, now: float) -> None:
         """Each partition submits one job at a time, up to its own cap."""
@@ -248,10 +241,10 @@ class JobManager:
     def _poll(self, now: float) -> None:
         if times := self._cancel_times():
             self._calls.start("cancel", max(self._cancels.due, min(times.values())), self._cancel)
-        if self._jobs or any(at > self.heard_at for at in self._failed.values()):
+        if self._jobs or self._orphans.need_a_query(self.heard_at):
             self._calls.start("query", self._queries.due, self._query)
-        if not self._unknown and not self._by_state[Unanswered]:
-            self._failed = {key: at for key, at in self._failed.items() if at > self.heard_at}
+        if not self._orphans.unknown and not self._by_state[Unanswered]:
+            self._orphans.forget_causes(self.heard_at)
 
     # Calls to the site.
 
@@ -270,7 +263,7 @@ class JobManager:
         if job := self._jobs.get(allocation):
             self._apply(job, Step(Queued(job_id)))
         else:  # released meanwhile
-            self._unknown[job_id] = -math.inf
+            self._orphans.unknown[job_id] = -math.inf
 
     async def _send(self, allocation: int, request: Request) -> str:
         on_drop = partial(self._on_lease_dropped, allocation)
@@ -286,7 +279,8 @@ class JobManager:
         retry, next_end = partition.backoff, min(ends, default=math.inf)
         retry.due = now + steps.retry_delay(retry.attempts, next_end, now, random.random())
         retry.attempts += 1
-        partition.failed_at[request.kind] = self._failed[request.kind.partition] = now
+        partition.failed_at[request.kind] = now
+        self._orphans.suspect(request.kind.partition, now)
         self._queries.due = min(self._queries.due, retry.due)
         if (job := self._jobs.get(allocation)) is None:
             return
@@ -315,7 +309,7 @@ class JobManager:
         self.heard_at = asked_at
         for job_id, status in statuses.items():
             if job_id not in known and status.phase != "ended":
-                self._unknown.setdefault(job_id, _now())
+                self._orphans.unknown.setdefault(job_id, _now())
         for job_id, allocation in known.items():
             if (job := self._jobs.get(allocation)) and not self._is_saving(job):
                 self._apply(job, steps.after_query(job, statuses.get(job_id), asked_at))
@@ -352,7 +346,7 @@ class JobManager:
             await self._calls.ask(self._site.cancel(list(jobs.values())))
         except Unavailable as error:
             # If the pool gives up on these, a query must find them as orphans.
-            self._failed["cancel"] = _now() + tunables.CANCEL_TIMEOUT
+            self._orphans.suspect("cancel", _now() + tunables.CANCEL_TIMEOUT)
             text = "Slurm did not cancel a job, and the pool will try again"
             self._post(Notice(f"{text}: {steps.one_line(str(error))}", "cancel failed"))
             return
