@@ -18,6 +18,7 @@ PLAIN_WITHIN_HOST = "dask-slurmpool/1"
 # Bytes for each system call: one packet, as the kernel counts them. A connection keeps buffers of
 # this size, and larger ones were no faster.
 _BATCH = 60 * 2**10
+_HEADER = 5  # bytes of a record, of which the last two give the length of the rest
 _PASSED_ON = (
     "close family fileno getpeername getsockname getsockopt setblocking setsockopt shutdown"
 )
@@ -42,6 +43,7 @@ class Socket:
         self.cipher, self.getpeercert = self._tls.cipher, self._tls.getpeercert
         self._unsent = memoryview(b"")  # encrypted, and not yet taken by the kernel
         self._taken = 0  # of the caller's bytes, to be acknowledged once those have gone
+        self._header, self._rest = b"", 0  # of the handshake's record that is being read
         self._mirrored = b""  # the route, as the other end would tell it from this host
 
     def __getattr__(self, name: str) -> Any:
@@ -75,9 +77,6 @@ class Socket:
 
     def recv_into(self, buffer: bytearray | memoryview, size: int) -> int:
         if not self.encrypts:
-            if early := self._incoming.read(size):  # it came along with the last record
-                buffer[: len(early)] = early
-                return len(early)
             return self._raw.recv_into(buffer, size)
         done = 0
         with memoryview(buffer) as view:
@@ -111,7 +110,7 @@ class Socket:
                 result = step()
             except ssl.SSLWantReadError:
                 self._flush()
-                if not self._fill():
+                if not self._fill_within_record():
                     raise ConnectionResetError(
                         errno.ECONNRESET, "closed in the handshake"
                     ) from None
@@ -129,6 +128,17 @@ class Socket:
     def _fill(self) -> int:
         """Returns zero once the other end has closed."""
         return self._incoming.write(self._raw.recv(_BATCH))
+
+    def _fill_within_record(self) -> int:
+        """What follows the handshake must stay with the kernel, where Tornado waits to see it."""
+        data = self._raw.recv(self._rest or _HEADER - len(self._header))
+        if self._rest:
+            self._rest -= len(data)
+        elif len(header := self._header + data) < _HEADER:
+            self._header = header
+        else:
+            self._header, self._rest = b"", int.from_bytes(header[-2:])
+        return self._incoming.write(data)
 
     def _flush(self) -> None:
         while self._unsent or self._outgoing.pending:

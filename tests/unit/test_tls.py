@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import socket
+import ssl
 import struct
 
 import pytest
@@ -138,6 +139,27 @@ async def test_one_broken_connection_does_not_break_the_others():
         dead.abort()
         for _ in range(20):
             assert await echoed(alive, SECRET) == SECRET
+
+
+async def test_a_request_that_comes_with_the_handshakes_last_record_is_answered():
+    """As over wss, where Tornado has begun to read before the handshake ends."""
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    tls = KEYS.get_connection_args("worker")["ssl_context"].wrap_bio(incoming, outgoing)
+    arguments = ENDS["driver"].get_listen_args("worker")
+    async with listen("wss://127.0.0.1:0", print, **arguments) as listener, asyncio.timeout(10):
+        reader, writer = await asyncio.open_connection("127.0.0.1", listener.get_host_port()[1])
+
+        async def until_done(step):
+            while True:
+                with contextlib.suppress(ssl.SSLWantReadError):
+                    return step()
+                writer.write(outgoing.read())
+                incoming.write(await reader.read(2**16))
+
+        await until_done(tls.do_handshake)
+        tls.write(b"GET /nothing HTTP/1.1\r\nHost: here\r\n\r\n")
+        assert (await until_done(tls.read)).startswith(b"HTTP/1.1 4")
+        writer.close()
 
 
 async def test_nothing_can_be_sent_past_the_encryption():
