@@ -23,7 +23,7 @@ PARTS = {
         "gather_on_worker get_who_has is_rootish new_task remove_replica stream_handlers "
         "stimulus_queue_slots_maybe_opened update_data valid_workers worker_plugins worker_send "
         "WORKER_SATURATION _add_to_processing decide_worker_rootish_queuing_enabled "
-        "idle_task_count queued set_metadata total_nthreads unrunnable validate"
+        "nanny_plugins idle_task_count queued set_metadata total_nthreads unrunnable validate"
     ),
     "distributed.scheduler:TaskState": (
         "actor dependencies dependents get_nbytes host_restrictions key loose_restrictions prefix "

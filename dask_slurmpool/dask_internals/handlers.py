@@ -1,16 +1,16 @@
-"""Calls that clients make to the scheduler: `scatter`, and two of our own."""
+"""Calls that clients make to the scheduler: `scatter`, `Environ`, and two of our own."""
 
 import asyncio
 import contextlib
 import math
 import pickle
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 import dask.config
 from dask.utils import parse_timedelta
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Environ, Scheduler, SchedulerPlugin
 
 from ..errors import SlurmPoolError
 from ..model.driver import Driver
@@ -25,7 +25,7 @@ OF_KIND = "kind://"
 
 _POLL_SECONDS = 0.02
 
-Refresh = Callable[[Driver | None], Awaitable[Collection[str]]]
+Refresh = Callable[[Driver | None, Mapping[str, str]], Awaitable[Collection[str]]]
 
 
 class Handlers(SchedulerPlugin):
@@ -48,6 +48,7 @@ class Handlers(SchedulerPlugin):
             "scatter": self._scatter,
             "ncores_running": self._threads_of_running,
             "replicate": self._replicate,
+            "register_nanny_plugin": self._register_nanny_plugin,
             "slurmpool_threads": self._most_threads,
             "slurmpool_refresh": self._refresh_agents,
         }
@@ -87,7 +88,22 @@ class Handlers(SchedulerPlugin):
         kinds = [kind] if kind else routes.threads.keys() - routes.reserved
         return sum(routes.threads.get(name, 0) for name in kinds)
 
+    async def _register_nanny_plugin(self, comm: Any, plugin: bytes, **more: Any) -> Any:
+        """Libraries read variables as they are imported, so new ones need new agents."""
+        answers = await self._dasks["register_nanny_plugin"](comm, plugin=plugin, **more)
+        found = None
+        with contextlib.suppress(Exception):  # only nodes need to have a plugin's class
+            found = pickle.loads(plugin)
+        if isinstance(found, Environ) and plugin in self._scheduler.nanny_plugins.values():
+            await self._relaunch(None, found.environ, 4 * _default_timeout(), wait=True)
+        return answers
+
     async def _refresh_agents(self, driver: bytes, timeout: float, wait: bool) -> None:
+        await self._relaunch(pickle.loads(driver), {}, timeout, wait)
+
+    async def _relaunch(
+        self, driver: Driver | None, variables: Mapping[str, str], timeout: float, wait: bool
+    ) -> None:
         """After Dask's restart, whose workers were forked from the agents that there were."""
         workers = self._scheduler.workers
         before = {worker.name: worker for worker in workers.values()}
@@ -102,7 +118,7 @@ class Handlers(SchedulerPlugin):
 
         try:
             async with asyncio.timeout(timeout):
-                names = await self._refresh(pickle.loads(driver))
+                names = await self._refresh(driver, variables)
                 ending = {before[name] for name in names if name in before}
                 while names:
                     await asyncio.sleep(5 * _POLL_SECONDS)

@@ -65,6 +65,7 @@ class LaunchContext:
     keys: dict[str, Any] | None
     driver: Driver
     scheduler: tuple[str, int] = ("", 0)  # its protocol and port; each node finds its own route
+    variables: dict[str, str] = field(default_factory=dict)  # from Dask's `Environ` plugins
     threaded: set[str] = field(default_factory=set)  # modules whose import starts threads
     # Modules that workers have gone on to import, by their image and Python.
     imported: defaultdict[Hashable, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -96,7 +97,7 @@ class Agent:
         self._last_call: asyncio.TimerHandle | None = None
         self._flushed = asyncio.Event()
         self._ready: tuple[Process, HeldLease] | None = None
-        self._driver = context.driver  # that it was launched with
+        self._driver, self._variables = context.driver, context.variables  # as at its launch
         self._checks: deque[asyncio.Future[bool]] = deque()
 
     def start(self, bookings: list[Booking]) -> None:
@@ -187,7 +188,8 @@ class Agent:
         errors = asyncio.create_task(copy_lines(process.stderr, log))
         try:
             driver = self._driver = context.driver
-            node = self._node
+            node, self._variables = self._node, context.variables
+            software = replace(software, env=(*software.env, *context.variables.items()))
             text = script.agent_script(
                 settings, software, driver, self._job_id, node, held.script()
             )
@@ -299,6 +301,7 @@ class Agent:
                     context.post(Used(kind, **used))
             case {"op": "checked", "outdated": outdated}:
                 outdated |= not self._driver.gives_the_same_workers(context.driver)
+                outdated |= self._variables != context.variables
                 while self._checks:
                     if not (check := self._checks.popleft()).done():
                         check.set_result(outdated)

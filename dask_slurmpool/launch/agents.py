@@ -2,7 +2,7 @@
 
 import asyncio
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -89,7 +89,7 @@ class Agents:
         if agent := self._agent_of(node, name):
             agent.lend(name, loan, hand_over)
 
-    async def refresh(self, driver: Driver | None) -> list[str]:
+    async def refresh(self, driver: Driver | None, variables: Mapping[str, str]) -> list[str]:
         """Launch again the agents that are out of date. Returns the workers that end for it."""
 
         async def refresh(agent: Agent, running: asyncio.Task[None]) -> list[str]:
@@ -103,6 +103,7 @@ class Agents:
         driver = driver or self._context.driver
         config = dask.config.merge(self._context.driver.config, driver.config)
         self._context.driver = replace(driver, config=config)
+        self._context.variables = {**self._context.variables, **variables}
         agents = [pair for here in self._agents.values() for pair in here.values()]
         ending = await asyncio.gather(*(refresh(*pair) for pair in agents))
         return [name for names in ending for name in names]

@@ -127,7 +127,7 @@ async def _serve(context: AgentContext, from_driver: int, temporary_folders: lis
     loop.add_signal_handler(signal.SIGTERM, messages.put_nowait, None)
     supervisors: dict[str, WorkerSupervisor] = {}
     monitor = _Monitor(supervisors, context.report)
-    loaded = LoadedFiles(context.config["imports"])
+    loaded = LoadedFiles(context.config["imports"], context.config["libraries"])
 
     async def supervise(name: str) -> None:
         await supervisors[name].run()

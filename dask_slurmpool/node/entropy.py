@@ -1,6 +1,7 @@
 """Give each forked worker its own random numbers, as a fresh process would have.
 
-Only generators that were seeded by the system are seeded again. One given a seed keeps it.
+Only generators that were seeded by the system are seeded again. One given a seed keeps it, except
+Python's global one, which Python seeds at every fork, and PyTorch's, whose origin cannot be told.
 """
 
 import contextlib

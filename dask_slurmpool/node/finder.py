@@ -1,8 +1,8 @@
 """Find the agent's imports with few calls to the file system, and make those side by side.
 
 Python takes six calls or so for a module, one after another, and a busy shared file system takes a
-millisecond for each. Here a folder is listed once, which leaves two: the source's date, and the
-compiled code. Python still compares them, so nothing that is out of date can run.
+millisecond for each. Here an installed folder is listed once, which leaves two: the source's date,
+and the compiled code. Python still compares them, so nothing that is out of date can run.
 """
 
 import contextlib
@@ -25,11 +25,17 @@ _LOADERS = (
     (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
 )
 _SUFFIXES = [suffix for _, suffixes in _LOADERS for suffix in suffixes]
+_STANDARD = os.path.dirname(os.__file__)  # noqa: PTH120
 _THREADS = 16
 # Threads cost more than they save, unless most listings take longer than this.
 _SLOW_SECONDS = 0.0005
 
 helpers: set[int] = set()  # the ids of its threads, which end before anything is forked
+
+
+def is_installed(path: str) -> bool:
+    """Whether it belongs to Python or to a package manager, and not to the user."""
+    return path.startswith(_STANDARD) or "/site-packages" in path or "/dist-packages" in path
 
 
 class _Folders:
@@ -44,6 +50,7 @@ class _Folders:
             _THREADS, initializer=lambda: helpers.add(threading.get_native_id())
         )
         self.slowness = 0  # slow listings, less quick ones
+        self.has_found_users_code = False
         self._process = os.getpid()
 
     @property
@@ -65,7 +72,7 @@ class _Finder(machinery.FileFinder):
     """Python's finder for one folder, less its checks for changes."""
 
     def __init__(self, folder: str, folders: _Folders) -> None:
-        super().__init__(folder, *_LOADERS)
+        super().__init__(folder.rstrip("/") or folder, *_LOADERS)
         self._folders = folders
         self._ahead: dict[str, Future[machinery.ModuleSpec | None]] = {}
         self._has_read_ahead = False
@@ -77,6 +84,12 @@ class _Finder(machinery.FileFinder):
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
         folders = self._folders
+        if not is_installed(self.path):
+            # The user's code may write a module, as with f2py, and then import it.
+            is_worth_a_look = folders.has_found_users_code or self._may_have(name)
+            spec = super().find_spec(name, target) if is_worth_a_look else None
+            folders.has_found_users_code |= spec is not None
+            return spec
         if folders.slowness > 0 and not self._has_read_ahead and folders.has_threads:
             self._has_read_ahead = True
             for other in (name, *folders.expected[name.rpartition(".")[0]]):
@@ -112,19 +125,6 @@ class _Finder(machinery.FileFinder):
         return spec
 
 
-class _NewFiles:
-    """The last to be asked. A user's module may write another, as with f2py, and then import it."""
-
-    @staticmethod
-    def find_spec(name: str, path: Any, target: Any = None) -> machinery.ModuleSpec | None:
-        for folder in sys.path if path is None else path:
-            if isinstance(folder, str) and not folder.startswith((sys.prefix, sys.base_prefix)):
-                spec = machinery.FileFinder(folder, *_LOADERS).find_spec(name)
-                if spec and spec.loader:
-                    return spec
-        return None
-
-
 def _call_early(loader: object, name: str, path: str) -> None:
     """Call the loader's method now, and have its next call with that path return the result."""
     method: Callable[[str], Any] = getattr(loader, name)
@@ -154,12 +154,10 @@ def few_calls(expected: Iterable[str]) -> Iterator[None]:
                 del sys.path_importer_cache[folder]
 
     sys.path_hooks.insert(0, hook)
-    sys.meta_path.append(_NewFiles)
     forget(machinery.FileFinder)
     try:
         yield
     finally:
-        sys.path_hooks.remove(hook)
-        sys.meta_path.remove(_NewFiles)
+        sys.path_hooks[:] = [other for other in sys.path_hooks if other is not hook]
         forget(_Finder)
         folders.pool.shutdown(cancel_futures=True)

@@ -11,6 +11,7 @@ import os
 import sys
 from collections import abc
 from types import ModuleType
+from typing import Any
 
 import dask.config
 from distributed.comm import Comm, connect, listen
@@ -45,12 +46,19 @@ def index_modules() -> None:
 
     That would resolve every module's path: some 10,000 calls to a shared file system per worker.
     """
-    for name, module in sys.modules.copy().items():
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # so that a lazy one stays lazy
-            if file := names.get("__file__"):
-                inspect._filesbymodname[name] = file  # type: ignore[attr-defined]
-                inspect.modulesbyfile[os.path.normpath(file)] = names.get("__name__", name)
+    for name, file in module_files():
+        inspect._filesbymodname[name] = file  # type: ignore[attr-defined]
+        inspect.modulesbyfile[os.path.normpath(file)] = _names(name).get("__name__", name)
+
+
+def module_files() -> list[tuple[str, str]]:
+    return [(name, file) for name in list(sys.modules) if (file := _names(name).get("__file__"))]
+
+
+def _names(module: str) -> dict[str, Any]:
+    """Read so that a lazy module stays lazy."""
+    found = sys.modules.get(module)
+    return object.__getattribute__(found, "__dict__") if issubclass(type(found), ModuleType) else {}
 
 
 def find_plugins() -> None:

@@ -7,7 +7,6 @@ import importlib.util
 import os
 import sys
 import traceback
-from pathlib import Path
 from typing import NoReturn
 
 from . import entropy, finder
@@ -82,7 +81,7 @@ def import_all(config: AgentConfig) -> None:
     for name in (*config["optional_imports"], *config["imports"], *libraries):
         try:
             importlib.import_module(name)
-        except Exception:
+        except (Exception, SystemExit):
             if name in config["imports"]:
                 exit_unusable(f"{traceback.format_exc()}`imports` names {name!r}, which failed.")
         if _threads() > threads and _threads_after_a_fork() > threads:
@@ -111,8 +110,7 @@ def _keep_unbound(cores: int) -> None:
 def _is_installed(name: str) -> bool:
     """A module of the user's own may have a library's name."""
     spec = importlib.util.find_spec(name.partition(".")[0])
-    folders = Path(spec.origin).parts if spec and spec.origin else ()
-    return "site-packages" in folders or "dist-packages" in folders
+    return bool(spec and spec.origin and finder.is_installed(spec.origin))
 
 
 def _threads() -> int:

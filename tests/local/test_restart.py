@@ -4,6 +4,7 @@ import importlib
 import os
 
 import pytest
+from distributed import Environ
 
 from dask_slurmpool import LaunchError
 
@@ -52,3 +53,45 @@ def test_an_edit_that_breaks_the_import_is_reported(make, tmp_path, monkeypatch)
     (tmp_path / "model.py").write_text("")
     cluster.scale(1)
     assert client.submit(abs, -1).result() == 1
+
+
+def test_agents_are_replaced_after_a_package_is_installed_or_a_preloaded_one_is_edited(
+    make, tmp_path, monkeypatch
+):
+    def version():
+        return client.submit(lambda: importlib.import_module("zarr").VERSION, pure=False).result()
+
+    (packages := tmp_path / "site-packages").joinpath("zarr").mkdir(parents=True)
+    (source := packages / "zarr/__init__.py").write_text("VERSION = 1")
+    monkeypatch.syspath_prepend(packages)
+    _, client = make(site="local", n_workers=1)
+    assert version() == 1
+    before = agents(client)
+    (packages / "editable.pth").touch()
+    client.restart()
+    assert agents(client) != before
+    assert all(client.run(lambda: "zarr" in __import__("sys").modules).values())
+
+    source.write_text("VERSION = 22")
+    client.restart()
+    assert version() == 22
+
+
+def test_variables_from_dasks_plugin_reach_modules_that_read_them_as_they_load(
+    make, tmp_path, monkeypatch
+):
+    (tmp_path / "model.py").write_text("import os; VALUE = os.getenv('SETTING')")
+    monkeypatch.syspath_prepend(tmp_path)
+    cluster, client = make(site="local", n_workers=2, imports=["model"])
+    cluster.wait_for_workers(2)
+    client.register_plugin(Environ({"SETTING": 3}))
+    assert list(client.run(lambda: __import__("model").VALUE).values()) == ["3", "3"]
+    assert not [entry.text for entry in cluster.ledger.events if entry.level >= 30]
+
+
+def test_a_module_that_exits_as_it_is_imported_is_named(make, tmp_path, monkeypatch):
+    (tmp_path / "model.py").write_text("raise SystemExit('config.yml not found')")
+    monkeypatch.syspath_prepend(tmp_path)
+    cluster, _ = make(site="local", n_workers=1, imports=["model"])
+    with pytest.raises(LaunchError, match=r"(?s)config.yml not found.*`imports` names 'model'"):
+        cluster.wait_for_workers(1)

@@ -26,17 +26,18 @@ NAMES = """
 """
 
 
-@pytest.fixture(autouse=True, params=[-1, 60], ids=["reading ahead", "without threads"])
+@pytest.fixture(autouse=True, params=["installed, slow", "installed, quick", "the user's, slow"])
 def root(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(finder, "_SLOW_SECONDS", request.param)
+    tmp_path /= "site-packages" if "installed" in request.param else "project"
+    monkeypatch.setattr(finder, "_SLOW_SECONDS", -1 if "slow" in request.param else 60)
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     for name in FILES.split():
         (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text("value = 1\n")
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
         archive.writestr("zipped.py", "")
-    for entry in ("all.zip", "second", "missing", "first"):
-        monkeypatch.syspath_prepend(tmp_path / entry)
+    for entry in ("all.zip", "second/", "missing", "first"):
+        monkeypatch.syspath_prepend(f"{tmp_path}/{entry}")
     before = set(sys.modules)
     yield tmp_path
     forget(sys.modules.keys() - before)
@@ -76,12 +77,30 @@ def test_an_expected_module_that_nothing_imports_does_not_run(root):
     assert "package.part" not in sys.modules
 
 
-@pytest.mark.parametrize("name", ["made", "package.made"])
-def test_a_module_that_another_has_just_written_is_found(root, name):
+@pytest.mark.parametrize("root", ["the user's, slow"], indirect=True)
+@pytest.mark.parametrize("name", ["made", "package.made", "later", "new.made"])
+def test_a_module_that_the_users_code_has_just_written_is_found(root, name):
     with finder.few_calls([name]):
         assert importlib.import_module("package.part").value == 1
-        (root / "first" / f"{name.replace('.', '/')}.py").write_text("value = 3")
+        (file := root / "first" / f"{name.replace('.', '/')}.py").parent.mkdir(exist_ok=True)
+        file.write_text("value = 3")
+        for folder in (root / "first", file.parent):
+            os.utime(folder, (0, 0))  # Python goes by a clock that may not have ticked yet
         assert importlib.import_module(name).value == 3
+
+
+@pytest.mark.parametrize("root", ["the user's, slow"], indirect=True)
+def test_a_dangling_link_is_passed_over(root):
+    (root / "first/later.py").symlink_to("nowhere")
+    with finder.few_calls(["later"]):
+        assert importlib.import_module("later").__file__ == str(root / "second/later.py")
+
+
+def test_an_import_may_replace_the_hooks():
+    hooks = list(sys.path_hooks)
+    with finder.few_calls([]):
+        sys.path_hooks = list(hooks)
+    assert sys.path_hooks == hooks
 
 
 def test_another_hook_for_folders_is_not_bypassed(monkeypatch):
