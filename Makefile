@@ -45,6 +45,7 @@ bench:
 
 # Puts the rows that `make bench` has run into the docs, in place of their earlier runs.
 publish-bench:
+	$(SLURM) up
 	$(SLURM) run python -m benchmarks.publish
 	cp -r build/out/published/. .
 

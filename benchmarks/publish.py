@@ -34,7 +34,8 @@ def main(out: Path = Path("/out")) -> None:
     """The checkout is read-only on the Docker Slurm, so the files go to a folder of their own."""
     from .chart import draw
 
-    known = {**published(), **json.loads((out / "benchmarks.json").read_text())}
+    latest = out / "benchmarks.json"
+    known = {**published(), **(json.loads(latest.read_text()) if latest.exists() else {})}
     results = {name: known[name] for name in ROWS if name in known}
     (folder := out / "published").joinpath("docs").mkdir(parents=True, exist_ok=True)
     (folder / RUNS).write_text(json.dumps(results, indent=1) + "\n")
