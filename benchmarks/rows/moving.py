@@ -18,13 +18,13 @@ def transfer(make: Make) -> Values:
     """One array moves from one worker to another.
 
     Four eight-core workers are on two nodes. The clock runs from the submission of a task that
-    takes the array until its result. Each run takes the median of seven transfers of 256 MiB, and
-    of three of 32 MiB while a thread of each worker runs pure Python, which holds the GIL.
+    takes the array until its result. Each run takes the median of eleven transfers of 256 MiB,
+    and of three of 32 MiB while a thread of each worker runs pure Python, which holds the GIL.
     """
     import numpy
     from distributed import wait
 
-    def speed(source: str, destination: str, mebibytes: int = 256, times: int = 7) -> float:
+    def speed(source: str, destination: str, mebibytes: int = 256, times: int = 11) -> float:
         def once() -> float:
             array = client.submit(numpy.ones, mebibytes * MIB, "u1", workers=[source], pure=False)
             wait(array)
