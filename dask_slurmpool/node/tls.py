@@ -5,11 +5,13 @@ later it also lets one connection's failure fail all the thread's others (python
 Here OpenSSL works on memory, and never sees the socket.
 """
 
+import asyncio
 import contextlib
 import errno
 import json
 import socket
 import ssl
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,8 @@ PLAIN_WITHIN_HOST = "dask-slurmpool/1"
 # Bytes for each system call: one packet, as the kernel counts them. A connection keeps buffers of
 # this size, and larger ones were no faster.
 _BATCH = 60 * 2**10
+# From this many bytes on, Python switches threads this often, for this long.
+_LARGE, _SWITCH_SECONDS, _HURRY_SECONDS = 2**20, 0.0005, 0.1
 _HEADER = 5  # bytes of a record, of which the last two give the length of the rest
 _PASSED_ON = (
     "close family fileno getpeername getsockname getsockopt setblocking setsockopt shutdown"
@@ -58,6 +62,9 @@ class Socket:
             self._exchange(self._tls.do_handshake)
             if self._tls.selected_alpn_protocol() == PLAIN_WITHIN_HOST:
                 self.encrypts = not self._is_within_host()
+            if not self.encrypts and sys.platform == "linux":
+                with contextlib.suppress(OSError):  # BBR would pace packets that cross no network
+                    self.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         except BlockingIOError:
             if self._unsent:
                 raise ssl.SSLWantWriteError(ssl.SSL_ERROR_WANT_WRITE) from None
@@ -65,6 +72,7 @@ class Socket:
 
     def send(self, data: memoryview) -> int:
         """As with OpenSSL, a call that would block must be repeated with the same first bytes."""
+        _hurry_for(len(data))
         if not self.encrypts:
             return self._raw.send(data)
         if not self._taken:
@@ -76,6 +84,7 @@ class Socket:
         return taken
 
     def recv_into(self, buffer: bytearray | memoryview, size: int) -> int:
+        _hurry_for(size)
         if not self.encrypts:
             return self._raw.recv_into(buffer, size)
         done = 0
@@ -144,3 +153,10 @@ class Socket:
         while self._unsent or self._outgoing.pending:
             self._unsent = self._unsent or memoryview(self._outgoing.read())
             self._unsent = self._unsent[self._raw.send(self._unsent) :] or memoryview(b"")
+
+
+def _hurry_for(size: int) -> None:
+    """Each batch gives up the GIL, which a task in pure Python would then keep for 5 ms."""
+    if size >= _LARGE and (usual := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        asyncio.get_running_loop().call_later(_HURRY_SECONDS, sys.setswitchinterval, usual)

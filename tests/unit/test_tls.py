@@ -6,6 +6,7 @@ import random
 import socket
 import ssl
 import struct
+import sys
 
 import pytest
 from distributed.comm import CommClosedError, connect, listen
@@ -160,6 +161,20 @@ async def test_a_request_that_comes_with_the_handshakes_last_record_is_answered(
         tls.write(b"GET /nothing HTTP/1.1\r\nHost: here\r\n\r\n")
         assert (await until_done(tls.read)).startswith(b"HTTP/1.1 4")
         writer.close()
+
+
+async def test_threads_switch_sooner_only_while_much_data_moves():
+    sys.setswitchinterval(0.005)  # an earlier test's loop may have ended in a hurry
+    usual = sys.getswitchinterval()
+    async with echoing("driver") as address, dialled(address, ENDS["driver"]) as comm:
+        await echoed(comm, SECRET)
+        assert sys.getswitchinterval() == usual
+        await comm.write(bytes(10**7))
+        assert sys.getswitchinterval() < usual
+        await comm.read()
+    async with asyncio.timeout(10):
+        while sys.getswitchinterval() < 0.99 * usual:
+            await asyncio.sleep(0.01)
 
 
 async def test_nothing_can_be_sent_past_the_encryption():
