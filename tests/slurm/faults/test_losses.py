@@ -105,13 +105,16 @@ def test_a_node_that_falls_silent_is_replaced(strict, fault):
 def test_a_killed_agent_is_replaced_and_leaves_no_process(strict, half):
     cluster, client = strict(job_extra_directives=["--nodelist=node07"])
     total, before, jobs = work(client), running(cluster), live_jobs()
-    processes = len(processes_of_user("node07"))
+    # The spare process is forked a moment after the four workers.
+    eventually(lambda: 5 in client.run(lambda: len(psutil.Process().parent().children())).values())
+    processes = processes_of_user("node07")
     pids = client.run(os.getpid, nanny=True) if half == "Nannies" else client.run(os.getppid)
     as_root("node07", f"kill -KILL {next(iter(pids.values()))}")
     replaced(cluster, before, 20)
     finish(total)
     assert live_jobs() == jobs
-    eventually(lambda: len(processes_of_user("node07")) == processes)
+    now = partial(processes_of_user, "node07")
+    eventually(lambda: len(now()) == len(processes), what=lambda: (processes, now()))
 
 
 @pytest.mark.parametrize("nanny", [True, False])
