@@ -96,9 +96,15 @@ class WorkerDrain:
                 beside = group.create_task(self._watch() if at_once else self._give_back_tasks())
                 await self._save(at_once, deadline)
                 beside.cancel()
+                # Leaving the group would give a task time to finish, and its result would be lost.
+                return await self._leave(at_once)
         except* _Stalled as stalled:
             left = filter(self._handover.is_only_here, worker.has_what)
             self._note({task.key: str(stalled.exceptions[0]) for task in left})
+        return await self._leave(at_once)
+
+    async def _leave(self, at_once: bool) -> Collection[Key]:
+        scheduler, worker = self._scheduler, self._worker
         if worker.status == Status.closed:
             return ()
         if not at_once and (

@@ -1,5 +1,6 @@
 """Results wait on disk while there is no worker. `scale(0)` stands in for the end of a walltime."""
 
+import asyncio
 import os
 import resource
 import shutil
@@ -20,6 +21,7 @@ from distributed.client import FutureCancelledError
 from support import eventually, start_driver, told
 
 from dask_slurmpool import SettingsError, SlurmCluster, SlurmPoolError
+from dask_slurmpool.dask_internals.draining import WorkerDrain
 from dask_slurmpool.dask_internals.parking import datasets
 from dask_slurmpool.node import parking
 from dask_slurmpool.planning import parking as rules
@@ -98,6 +100,32 @@ def test_futures_collections_and_datasets_stay_valid_and_need_no_worker(pool, pa
     assert client.get_dataset("numbers").sum().compute() == sum(range(10**6))
     assert client.submit("".join, results).result() == "abc"
     assert counted.runs() == list("abc")
+
+
+def test_no_task_finishes_between_a_workers_last_save_and_its_removal(pool, tmp_path, monkeypatch):
+    go = tmp_path / "go"
+
+    async def slow_to_stop(drain):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            go.touch()
+            while drain._worker.processing:
+                await asyncio.sleep(0.01)
+
+    def gated():
+        while not go.exists():
+            time.sleep(0.01)
+
+    monkeypatch.setattr(WorkerDrain, "_watch", slow_to_stop)
+    cluster, client = pool()
+    held = client.scatter("to be saved")
+    future = client.submit(gated)
+    eventually(lambda: any(worker.executing for worker in cluster.scheduler.workers.values()))
+    empty(cluster)
+    assert go.exists()
+    assert held.result() == "to be saved"
+    assert "memory" not in {step.finish for step in cluster.scheduler.story(future.key)}
 
 
 def test_parked_results_start_no_worker_but_a_task_that_needs_them_does(pool, counted):

@@ -68,7 +68,7 @@ def test_a_job_that_is_cancelled_from_outside_is_replaced(strict, node, submit):
     replaced(cluster, before, 20)
     finish(total)
     assert told(cluster, "was preempted or cancelled")
-    assert not told(cluster, "Dask recomputes results")
+    assert not told(cluster, "Dask recomputes results"), cluster.ledger.events
     assert not told(cluster, "Using srun")
 
 
