@@ -115,6 +115,7 @@ def bookings(
                 resources=kind.resources,
                 cores=list(worker.cores),
                 gpus=list(worker.gpus),
+                shares_gpu=0 < kind.size.gpus < 1,
                 job=job,
             )
 

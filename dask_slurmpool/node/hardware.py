@@ -59,6 +59,12 @@ def gpu_variables(booked: Sequence[int], granted: Sequence[int]) -> dict[str, st
     return {name: ours, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
+def shared_gpu_variables() -> dict[str, str]:
+    """Defaults without which JAX and TensorFlow take most of a GPU's memory at first use."""
+    defaults = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
 def oom_kills() -> int:
     """How many processes of this cgroup the kernel has killed for lack of memory."""
     for folder in _cgroups("memory"):

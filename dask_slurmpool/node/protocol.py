@@ -77,6 +77,7 @@ class Booking(TypedDict):
     resources: dict[str, float]
     cores: list[int]
     gpus: list[int]
+    shares_gpu: bool
     job: NotRequired[JobConfig]
 
 

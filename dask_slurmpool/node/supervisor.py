@@ -150,6 +150,8 @@ class WorkerSupervisor:
             self._gpu_variables(self._booking["gpus"]),
             self._cpus(self._booking["cores"]),
         )
+        if self._booking["shares_gpu"]:
+            variables |= hardware.shared_gpu_variables()
         if group := self._booking.get("job"):
             group_cpus, gpus = self._cpus(group["cores"]), self._gpu_variables(group["gpus"])
             variables |= job.variables(group, group_cpus, gpus, context.scratch)

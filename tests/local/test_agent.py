@@ -77,6 +77,7 @@ class Agent:
                 resources={},
                 cores=[n],
                 gpus=[n],
+                shares_gpu=False,
             )
             for n in range(count)
         ]

@@ -229,3 +229,17 @@ def test_two_workers_of_half_a_gpu_share_a_device(make):
     assert len(cluster.ledger.nodes) == 1
     ranks = client.run(shell, "echo $CUDA_VISIBLE_DEVICES; srun -G 1 printenv CUDA_VISIBLE_DEVICES")
     assert sorted(ranks.values()) == [["0", "0"]] * 2 + [["1", "1"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"gpus": 0.5}, "false true"),
+        ({"gpus": 0.5, "env": {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}}, "true true"),
+        ({"gpus": 1}, ""),
+    ],
+)
+def test_jax_and_tensorflow_do_not_reserve_a_shared_gpus_memory(make, settings, expected):
+    _, client = make(kinds={"gpu": WorkerKind(cores=1, memory="512MiB", **settings)}, n_workers=1)
+    command = "echo $XLA_PYTHON_CLIENT_PREALLOCATE $TF_FORCE_GPU_ALLOW_GROWTH"
+    assert client.submit(shell, command).result() == [expected]
