@@ -24,7 +24,7 @@ from ..row import (
 )
 
 
-def _science() -> Callable[[], int]:
+def science_task() -> Callable[[], int]:
     def task() -> int:
         import scipy.stats
         import xarray
@@ -54,7 +54,7 @@ def science(make: Make) -> Values:
 
     As `start`, but the driver has imported all three, and each worker's task uses them.
     """
-    return start(make, _science())
+    return start(make, science_task())
 
 
 def unused(make: Make) -> Values:
@@ -63,7 +63,7 @@ def unused(make: Make) -> Values:
     As `start`, but the driver has imported xarray, SciPy and scikit-learn. Whatever the pool
     imports for their sake is wasted.
     """
-    _science()
+    science_task()
     return start(make)
 
 
@@ -97,7 +97,7 @@ def slow(make: Make) -> Values:
     wait at once. No answer is cached, but files' contents are. Those calls are counted until the
     last task has run, and divided by the two nodes.
     """
-    task = _science()
+    task = science_task()
     with slow_files(*NODES) as calls, opened(make()) as (cluster, client):
         yield "start", grow(cluster, client, 32, task)
         yield "calls", calls() / 2
