@@ -36,6 +36,13 @@ def compute(library):
     return square(ones(library))
 
 
+def count_gpus(library):
+    module = importlib.import_module(library)
+    if library == "torch":
+        return module.cuda.device_count()
+    return len(module.devices("gpu")) if library == "jax" else module.cuda.runtime.getDeviceCount()
+
+
 def sees_a_gpu(library):
     try:
         return compute(library) == 8
@@ -70,13 +77,15 @@ def test_a_worker_computes_on_its_gpu_and_others_see_none(make, library, before_
         assert all(client.run(lambda: library in sys.modules).values())
         assert not told(cluster, "starts threads")
     assert client.submit(compute, library, **ON_GPU).result() == 8
+    assert client.submit(count_gpus, library, **ON_GPU).result() == 1
     assert sorted(client.run(sees_a_gpu, library).values()) == [False, False, True]
     client.restart()
+    assert client.submit(count_gpus, library, **ON_GPU).result() == 1
     assert client.submit(compute, library, **ON_GPU).result() == 8
 
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])  # JAX has no generator of its own
-def test_forked_workers_draw_different_numbers_on_the_gpu(make, library):
+def test_forked_workers_draw_different_numbers(make, library):
     def draw():
         module = sys.modules[library]
         return float(module.rand((), device="cuda") if library == "torch" else module.random.rand())
@@ -84,6 +93,8 @@ def test_forked_workers_draw_different_numbers_on_the_gpu(make, library):
     cluster, client = make(site="local", memory="4GiB", gpus=0.25, imports=[library], n_workers=3)
     cluster.wait_for_workers(3)
     assert len(set(client.run(draw).values())) == 3
+    if library == "torch":  # its CPU has a generator of its own
+        assert len(set(client.run(lambda: float(sys.modules["torch"].rand(1))).values())) == 3
 
 
 @each_library
@@ -97,6 +108,7 @@ def test_a_module_that_touches_the_gpu_is_imported_after_the_fork(
         site="local", kinds={"gpu": KINDS["gpu"]}, imports=["eager"], n_workers=1
     )
     assert client.submit(compute, library).result() == 8
+    assert client.submit(count_gpus, library).result() == 1
     assert told(cluster, "Importing eager starts threads")
 
 
