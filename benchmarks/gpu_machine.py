@@ -5,7 +5,6 @@ with a forkserver and no dashboards, which is what dask-jobqueue at its best run
 """
 
 import multiprocessing
-import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
@@ -15,9 +14,9 @@ import dask
 import psutil
 from dask.system import CPU_COUNT
 
-from .clusters import grow, pool
+from .clusters import Make, grow, pool
 from .rows.starting import science_task
-from .summary import number
+from .summary import spread, with_range
 
 _REPEATS = 3
 _WORK = ("pandas", "science", "torch", "jax", "cupy")
@@ -48,32 +47,31 @@ def _local_cluster(gpus: float) -> Any:
     return LocalCluster(n_workers=0, threads_per_worker=1, memory_limit="4GiB", env=env)
 
 
-def _measure(make: Callable[[float], Any], work: str) -> tuple[float, float]:
+_CONTENDERS = {"pool": _pool, "LocalCluster": _local_cluster}
+
+
+def _measure(make: Make, work: str) -> dict[str, float]:
     """Seconds until each worker has run a task, and then the MiB of PSS for each."""
     on_gpu = work not in ("pandas", "science")
     task = _gpu_task(work) if on_gpu else science_task() if work == "science" else None
     with make(on_gpu / CPU_COUNT) as cluster, cluster.get_client() as client:
         seconds = grow(cluster, client, CPU_COUNT, task)
         children = psutil.Process().children(recursive=True)
-        return seconds, sum(child.memory_full_info().pss for child in children) / CPU_COUNT / 2**20
+        pss = sum(child.memory_full_info().pss for child in children)
+        return {"s": seconds, "MiB": pss / CPU_COUNT / 2**20}
 
 
 def main() -> None:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as drivers:
         for work in _WORK:
-            runs: dict[Any, list[tuple[float, float]]] = {_pool: [], _local_cluster: []}
-            for make in [*runs] * _REPEATS:
-                runs[make].append(drivers.submit(_measure, make, work).result())
-            for make, results in runs.items():
-                seconds, memory = zip(*results, strict=True)
-                print(
-                    f"{CPU_COUNT} workers, {work}, {make.__name__.strip('_')}: "
-                    f"{number(statistics.median(seconds))} s "
-                    f"({number(min(seconds))} to {number(max(seconds))}), "
-                    f"{number(statistics.median(memory))} MiB each",
-                    flush=True,
-                )
+            runs = [
+                {"contender": name, "values": drivers.submit(_measure, make, work).result()}
+                for name, make in [*_CONTENDERS.items()] * _REPEATS
+            ]
+            for name in _CONTENDERS:
+                seconds, memory = (with_range(spread(runs, name, key)) for key in ("s", "MiB"))
+                print(f"{CPU_COUNT} workers, {work}, {name}: {seconds} s, {memory} MiB", flush=True)
 
 
 if __name__ == "__main__":

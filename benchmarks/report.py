@@ -7,7 +7,7 @@ from typing import Any
 
 from .row import BEST, POOL, Measure, Row
 from .rows import ROWS
-from .summary import Spread, judge, number, spread
+from .summary import Spread, judge, number, spread, with_range
 
 Results = Mapping[str, Mapping[str, Any]]
 
@@ -85,18 +85,11 @@ def _figures(row: Row, result: Mapping[str, Any]) -> str:
     lines = [
         (
             f"{measure.label} ({measure.unit})" if measure.unit else measure.label,
-            *(_cell(spread(result["runs"], contender, key)) for contender in row.contenders),
+            *(with_range(spread(result["runs"], contender, key)) for contender in row.contenders),
         )
         for key, measure in row.measures.items()
     ]
     return _table(("Measure", *row.contenders), lines)
-
-
-def _cell(found: Spread | None) -> str:
-    if found is None:
-        return "-"
-    ends = f"{number(found.least)} to {number(found.most)}, " if found.repeats > 1 else ""
-    return f"{number(found.median)} ({ends}n={found.repeats})"
 
 
 def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

@@ -35,6 +35,13 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def with_range(found: Spread | None) -> str:
+    if found is None:
+        return "-"
+    ends = f"{number(found.least)} to {number(found.most)}, " if found.repeats > 1 else ""
+    return f"{number(found.median)} ({ends}n={found.repeats})"
+
+
 def judge(row: Row, runs: Runs, target: Target) -> Verdict:
     """A target is not met while one of the pool's own runs lacks the value."""
     measure = row.measures[target.measure]
