@@ -87,3 +87,12 @@ def start_driver(source, **popen):
     driver.first_line = driver.stdout.readline().strip()
     assert driver.first_line, f"the driver exited with {driver.wait()}"
     return driver
+
+
+def empty(cluster):
+    cluster.scale(0)
+    eventually(lambda: not cluster.ledger.allocations, what=lambda: cluster.ledger)
+
+
+def parked_files(park):
+    return sorted(park.glob("*/*"))

@@ -16,7 +16,7 @@ import pytest
 import xarray as xr
 from distributed import Event, get_worker, wait
 from docker_slurm import as_root, grace_time, mounted
-from support import IMAGES, eventually, live_jobs, nodes, running, sh, told
+from support import IMAGES, empty, eventually, live_jobs, nodes, running, sh, told
 
 from dask_slurmpool import NoRoomError
 
@@ -49,11 +49,6 @@ def jobs_ever(cluster):
 def time_left(cluster):
     ledger = cluster.ledger
     return ledger.held[0].ends_at - ledger.now
-
-
-def empty(cluster):
-    cluster.scale(0)
-    eventually(lambda: not cluster.ledger.allocations, what=lambda: cluster.ledger)
 
 
 def chain(client, steps, seconds):
