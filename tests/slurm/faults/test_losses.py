@@ -189,21 +189,32 @@ def test_a_task_that_kills_its_agent_fails_and_its_neighbours_finish(make, half,
     assert told(cluster, "ended, with 4 workers")
 
 
+def hog(seconds):
+    """The kernel picks the agent, as it may where workers share their pages with it."""
+    Path(f"/proc/{os.getppid()}/oom_score_adj").write_text("1000")
+    program = f"import time; b = b'x' * 2**31; time.sleep({seconds})"
+    status = subprocess.run([sys.executable, "-c", program]).returncode
+    time.sleep(seconds)
+    return status
+
+
 @pytest.mark.long
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("submit", ["salloc", "sbatch"])
-def test_a_task_that_runs_its_job_out_of_memory_fails(make, submit):
-    _, client = make(n_workers=1, exclusive=False, submit=submit)
-
-    def hog():
-        """The kernel picks the agent, as it may where workers share their pages with it."""
-        Path(f"/proc/{os.getppid()}/oom_score_adj").write_text("1000")
-        subprocess.run([sys.executable, "-c", "import time; b = b'x' * 2**31; time.sleep(60)"])
-        time.sleep(60)
-
+def test_a_task_that_runs_its_job_out_of_memory_fails_where_only_the_kernel_limits_it(make, submit):
+    with dask.config.set({"distributed.worker.memory.terminate": False}):
+        _, client = make(n_workers=1, exclusive=False, submit=submit)
     with pytest.raises(SlurmPoolError, match="more memory than the whole job has"):
-        client.submit(hog).result()
+        client.submit(hog, 60).result()
     assert client.submit(abs, -1).result() == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("submit", ["salloc", "sbatch"])
+def test_a_task_that_would_run_its_job_out_of_memory_finishes_in_a_larger_one(make, submit):
+    cluster, client = make(n_workers=1, exclusive=False, submit=submit)
+    assert client.submit(hog, 2).result() == 0
+    assert told(cluster, "A task needs more than the 1.00 GiB")
 
 
 def test_a_worker_that_is_stuck_starting_is_replaced_alone(make):
