@@ -33,7 +33,7 @@ class _KeyFiles:
     """The key files of this process's open clusters. While there is one, Dask's loader is ours."""
 
     def __init__(self) -> None:
-        self.files: set[Path] = set()
+        self._files: dict[str, Path] = {}  # by address: HOME may change while a pool is open
         self._borrowed: list[str] = []  # addresses whose files a server of its own has written
         self._set_marker = False  # an inherited marker stays, for the parent's pools
 
@@ -49,7 +49,7 @@ class _KeyFiles:
         except OSError as error:  # usually a home folder that is over its quota
             logger.warning("Only Client(cluster) can connect: the keys cannot be saved. %s", error)
             return
-        self.files.add(file)
+        self._files[address] = file
         self._install()
 
     def borrow(self, address: str) -> None:
@@ -64,10 +64,9 @@ class _KeyFiles:
     def remove(self, address: str) -> None:
         if address in self._borrowed:
             self._borrowed.remove(address)
-        elif (file := _key_file(address)) in self.files:
+        elif file := self._files.pop(address, None):
             file.unlink(missing_ok=True)
-            self.files.remove(file)
-        if not (self.files or self._borrowed) and self._set_marker:
+        if not (self._files or self._borrowed) and self._set_marker:
             self._set_marker = False
             os.environ.pop(hook.MARKER, None)
             if dask.config.get(hook.SETTING, None) == hook.LOADER:

@@ -82,6 +82,17 @@ def test_another_process_needs_only_the_import_even_if_it_starts_first(make, tmp
             other.kill()
 
 
+def test_closing_removes_the_keys_even_if_home_has_changed(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "first"))
+    cluster, client = make(site="local")
+    (file,) = tmp_path.glob("first/**/keys/*.json")
+    monkeypatch.setenv("HOME", str(tmp_path / "second"))
+    client.close()
+    cluster.close()
+    assert not file.exists()
+    assert hook.MARKER not in os.environ
+
+
 def test_a_child_process_needs_no_import_for_a_plain_address(make):
     cluster, _ = make(site="local")
     program = "import sys, distributed; print(distributed.Client(sys.argv[1]).scheduler.address)"
